@@ -2,13 +2,15 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from shardwise.comm.mailbox import LARGEST, Mailbox, open_mailbox
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -61,10 +63,19 @@ class Group:
     # gloo's all-gather copies everything twice and its reduce-scatter moves twice the bytes; plain messages do neither.
     by_messages: bool = False
     tap: Tap = field(default_factory=Tap, compare=False, kw_only=True)
+    mailbox: Mailbox | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    def connected(self, device: torch.device) -> "Group":
+        """Call on all its ranks at once. NCCL connects on first use, and that use must involve the whole group."""
+        self.all_reduce(torch.zeros(1, device=device)).wait()
+        if device.type != "cpu" or self.size == 1:
+            return self
+        mailbox = open_mailbox(self.ranks, self.index, lambda numbers: self.all_reduce(numbers).wait())
+        return replace(self, by_messages=True, mailbox=mailbox)
 
     def all_reduce(self, tensor: Tensor, largest: bool = False) -> Pending[Tensor]:
         """Sums in place, or takes the largest."""
@@ -108,8 +119,13 @@ class Group:
         if self.size == 1:
             return _after([], rows)
         rows, arrived = rows.contiguous(), rows.new_empty(sum(received), *rows.shape[1:])
-        work = dist.all_to_all_single(arrived, rows, received, sent, self.handle, async_op=True)
-        return self._started([work], [rows], arrived)
+        if not self.mailbox:
+            work = dist.all_to_all_single(arrived, rows, received, sent, self.handle, async_op=True)
+            return self._started([work], [rows], arrived)
+        leaving, places = rows.split(sent), arrived.split(received)
+        works = self._post(*([(parts[peer], peer) for peer in self._others] for parts in (leaving, places)))
+        places[self.index].copy_(leaving[self.index])
+        return self._started(works, [rows], arrived)
 
     def exchange(
         self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]
@@ -154,12 +170,14 @@ class Group:
         return [pickle.loads(data[start:stop].tobytes()) for start, stop in pairwise(edges)]
 
     def _post(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> Sequence[Any]:
-        operations = [
-            dist.P2POp(operation, tensor, self.ranks[peer], self.handle)
-            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for tensor, peer in messages
-        ]
-        return dist.batch_isend_irecv(operations) if operations else []
+        works, operations = [], []
+        for operation, messages in ((dist.irecv, receives), (dist.isend, sends)):
+            for tensor, peer in messages:
+                if self.mailbox and tensor.nbytes <= LARGEST:
+                    works.append((self.mailbox.receive if operation is dist.irecv else self.mailbox.send)(tensor, peer))
+                else:
+                    operations.append(dist.P2POp(operation, tensor, self.ranks[peer], self.handle))
+        return works + (dist.batch_isend_irecv(operations) if operations else [])
 
     def _started(self, works: Sequence[Any], counted: Sequence[Tensor], result: T, inputs: object = None) -> Pending[T]:
         pending, listener = _after(works, result, (counted, inputs)), self.tap.listener

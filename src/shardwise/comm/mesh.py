@@ -46,10 +46,7 @@ class Mesh:
             handle = None
             if len(partition[0]) > 1:
                 handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], TIMEOUT)
-            group = Group(own, own.index(self.rank), handle, by_messages=self.device.type == "cpu")
-            # NCCL connects on first use, and that use must involve the whole group.
-            group.all_reduce(torch.zeros(1, device=self.device)).wait()
-            self._made[partition] = group
+            self._made[partition] = Group(own, own.index(self.rank), handle).connected(self.device)
         return self._made[partition]
 
 

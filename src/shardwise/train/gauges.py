@@ -59,7 +59,7 @@ def measure(rank: Rank) -> Readings:
             rank.report("collectives")
             own = next(each for each in partition if rank.index in each)
             handle, _ = dist.new_subgroups_by_enumeration([list(each) for each in partition])
-            group = Group(own, own.index(rank.index), handle, by_messages=able.cpu)
+            group = Group(own, own.index(rank.index), handle).connected(device)
             for power in range(5, 12 if able.cpu else 14) if group.size > 1 else ():
                 for operation, point in _time_collectives(group, device, 4**power):
                     curves.setdefault(operation, []).append(point)
