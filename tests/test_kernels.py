@@ -24,9 +24,9 @@ def test_experts_as_one_grouped_product(layout, precision):
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2, "schedule": "zero-bubble"}], ids=name_of)
-def test_products_by_onednn_at_ragged_sizes(layout):
+def test_training_with_our_own_product_at_ragged_sizes(layout):
     def always(trainer, step):
-        products._mkl_is_slow, products._ONEDNN_WORK = lambda: True, 0
+        products.mkl_is_slow = lambda: True
 
     model = {"layers": 1, "hidden": 72, "head_dim": 40, "expert_ffn": 70, "vocab": 201}
     check_matches_reference(
@@ -37,9 +37,9 @@ def test_products_by_onednn_at_ragged_sizes(layout):
 def test_the_collectives_that_nccl_gets():
     def natively(trainer, step):
         groups = trainer.mesh._groups
-        groups.update({name: replace(group, by_messages=False) for name, group in groups.items()})
+        groups.update({name: replace(group, by_messages=False, mailbox=None) for name, group in groups.items()})
         for bucket in trainer.store.buckets:
-            bucket.replicas = replace(bucket.replicas, by_messages=False)
+            bucket.replicas = replace(bucket.replicas, by_messages=False, mailbox=None)
 
     for zero in (1, 3):
         check_matches_reference(tiny(dp=2, tp=2, zero=zero), steps=2, before_step=natively)

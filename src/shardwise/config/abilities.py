@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 ALIGNED_BYTES = 16  # grouped products want rows that are a multiple of this
 CHUNK_ROWS = {"cpu": 512, "cuda": 2048}  # of logits, which exist a chunk at a time
+SMALL_EXPERT = 2**19  # weights that lead into the activation; on a CPU, a stack of such experts is one kernel
 TILE = 1024  # positions along the side of a tile of attention that needs a mask
-# The CPU kernel skips hidden keys only by blocks of 512, so a short causal tile goes faster as a staircase.
-STAIR, STAIRCASE_LENGTHS = 64, range(128, 1025)
 
 
 class Abilities(NamedTuple):

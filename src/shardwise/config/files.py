@@ -33,6 +33,11 @@ def user_path(given: str) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/shardwise"
+    return user_path(os.environ.get("SHARDWISE_CACHE") or usual)
+
+
 def read_text(path: Path) -> str:
     """The file's text, without a byte-order mark and with plain newlines."""
     try:

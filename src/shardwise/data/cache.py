@@ -3,7 +3,6 @@
 Any number of processes may ask for one entry at once: the first writes it while the others wait.
 """
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from shardwise.config.data import Data
-from shardwise.config.files import user_path
+from shardwise.config.files import cache_folder, user_path
 from shardwise.data.documents import Input
 from shardwise.data.megatron import FORMAT, Pair
 from shardwise.data.tokenizer import Tokenizer, digest
@@ -24,8 +23,7 @@ REVISION = 1  # goes up when the same files would now give other tokens
 
 class Cache:
     def __init__(self, data: Data, tokenizer: Tokenizer) -> None:
-        default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/shardwise"
-        root = user_path(data.cache or os.environ.get("SHARDWISE_CACHE") or default)
+        root = user_path(data.cache) if data.cache else cache_folder()
         self._folder, self._tokenizer = root / f"tokens-{FORMAT}", tokenizer
         self.skipped = 0  # records with nothing to learn from, in the entries given so far
 

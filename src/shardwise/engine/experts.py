@@ -8,15 +8,16 @@ N: rows, K: choices of a row, A: assignments to these experts, H: hidden width.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.engine.recognise import MlpForm, recognise
 from shardwise.errors import InputError
-from shardwise.kernels.experts import Assignments, count, run_experts, sum_by_row
-from shardwise.kernels.mlp import Gelu, Mlp
+from shardwise.kernels.experts import Assignments, run_experts
+from shardwise.kernels.mlp import Mlp
+from shardwise.kernels.rows import count, sum_by_row
 from shardwise.kernels.weight import Backlog, Matrix, Weight
 
 
@@ -73,7 +74,7 @@ class Experts(nn.Module):
 
         rows_NH = _Tie.apply(rows_NH, lambda: [grad for stack in stacks for grad in stack.take_grads()], *parameters)
         up, down = (Matrix(*(stack.lend() for stack in stacks[first::2][:2])) for first in (0, 1))  # type: ignore[arg-type]
-        out_NH = run_experts(rows_NH, gates_NK, assignments, Mlp(up, down, cast(Gelu, form.activation)), False)
+        out_NH = run_experts(rows_NH, gates_NK, assignments, Mlp(up, down, form.activation), False)
         if out_NH.grad_fn:
             out_NH.grad_fn.register_prehook(open_grads)
         return out_NH

@@ -22,7 +22,7 @@ from shardwise.config.routing import Routing
 from shardwise.engine.notices import tell_once
 from shardwise.engine.ranks import from_first
 from shardwise.errors import InputError
-from shardwise.kernels.experts import count
+from shardwise.kernels.rows import count
 from shardwise.model import router
 
 JITTER = 0.01

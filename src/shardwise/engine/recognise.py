@@ -9,23 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from shardwise.kernels.mlp import Gelu, Pullback, SwiGlu
-
-
-class Relu(NamedTuple):
-    def forward(self, wide: Tensor) -> Tensor:
-        return wide.relu()
-
-    def again(self, wide: Tensor) -> tuple[Tensor, Pullback]:
-        return wide.relu(), lambda d_inner: d_inner.masked_fill_(wide <= 0, 0)
+from shardwise.kernels.mlp import GELU, GELU_TANH, RELU, SWIGLU, Activation
 
 
 class MlpForm(NamedTuple):
     up: tuple[str, ...]  # the names of the linear layers that lead in, the gate first
     down: str
-    activation: Relu | Gelu | SwiGlu
+    activation: Activation
 
 
 _ACTIVATIONS: dict[object, str] = {
@@ -53,13 +45,13 @@ def _form(expert: nn.Module) -> MlpForm | None:
             return None
     match result:
         case ("linear", down, ("relu", ("linear", up, "x"))):
-            form = MlpForm((up,), down, Relu())
+            form = MlpForm((up,), down, Activation(RELU))
         case ("linear", down, ("gelu", approximate, ("linear", up, "x"))):
-            form = MlpForm((up,), down, Gelu(approximate))
+            form = MlpForm((up,), down, Activation(GELU if approximate == "none" else GELU_TANH))
         case ("linear", down, ("gated", ("linear", gate, "x"), ("linear", up, "x"))):
-            form = MlpForm((gate, up), down, SwiGlu())
+            form = MlpForm((gate, up), down, Activation(SWIGLU))
         case ("linear", down, ("gated", ("half", 0, ("linear", up, "x") as both), ("half", 1, same))) if same == both:
-            form = MlpForm((up,), down, SwiGlu())
+            form = MlpForm((up,), down, Activation(SWIGLU))
         case _:
             return None
     layers = [expert.get_submodule(name) for name in (*form.up, form.down)]

@@ -4,16 +4,15 @@ Tensors are [batch, head, position, width], and there may be fewer key heads tha
 mask that broadcasts to [batch, head, query, key], and `kept` multiplies the weights for dropout.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.config.abilities import STAIR, STAIRCASE_LENGTHS
 from shardwise.kernels import private
 from shardwise.kernels.device import abilities, like_cpu
+from shardwise.kernels.fusion import fused
 
 _HIDDEN = -1e30  # finite, so that a row that sees nothing here gets a log-sum-exp that merges as no weight at all
 
@@ -56,10 +55,9 @@ class Mask(NamedTuple):
 
 def tile_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> list[Tensor]:
     causal, visible, kept = mask
-    if kept is None and causal and like_cpu(q) and q.shape[2] in STAIRCASE_LENGTHS:
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
-        for rows, keys, bias in stairs(q.shape[2], q.device):
-            out[rows], lse[rows] = private.flash_forward(q[rows], k[keys], v[keys], False, bias, scale, cpu=True)
+    if _is_plain(q, mask):
+        out, lse = _by_position(q), q.new_empty(q.shape[:-1])
+        _attend(out, lse, q, k, v, causal, scale)
         return [out, lse]
     if kept is None and has_flash(q, visible is not None):
         return private.flash_forward(q, k, v, causal, _bias(visible), scale, like_cpu(q))
@@ -73,14 +71,9 @@ def tile_backward(
 ) -> list[Tensor]:
     """This tile's part of the gradients of q, k and v, given `out` and `lse` over all tiles."""
     causal, visible, kept = mask
-    if kept is None and causal and like_cpu(q) and q.shape[2] in STAIRCASE_LENGTHS:
-        d_q, d_k, d_v = torch.empty_like(q), *(torch.zeros_like(each, dtype=torch.float32) for each in (k, v))
-        for rows, keys, bias in stairs(q.shape[2], q.device):
-            d_q[rows], more_d_k, more_d_v = private.flash_backward(
-                d_out[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], False, bias, scale, cpu=True
-            )
-            d_k[keys].add_(more_d_k)
-            d_v[keys].add_(more_d_v)
+    if _is_plain(q, mask):
+        d_q, d_k, d_v = map(_by_position, (q, k, v))
+        _attend_backward(d_q, d_k, d_v, d_out, q, k, v, out, lse, causal, scale)
         return [d_q, d_k, d_v]
     if kept is None and has_flash(q, visible is not None):
         return private.flash_backward(d_out, q, k, v, out, lse, causal, _bias(visible), scale, like_cpu(q))
@@ -99,16 +92,39 @@ def merge_tile(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> 
     lse.copy_(merged)
 
 
-@cache
-def stairs(length: int, device: torch.device) -> list[tuple[tuple[slice, ...], tuple[slice, ...], Tensor]]:
-    """For each step, an index of its queries, an index of the keys up to them, and the mask between the two."""
-    every = slice(None)
-    steps: list[tuple[tuple[slice, ...], tuple[slice, ...], Tensor]] = []
-    for start in range(0, length, STAIR):
-        stop = min(start + STAIR, length)
-        bias = torch.full((stop - start, stop), _HIDDEN, device=device).triu(start + 1)
-        steps.append(((every, every, slice(start, stop)), (every, every, slice(stop)), bias))
-    return steps
+def _is_plain(q: Tensor, mask: Mask) -> bool:
+    return like_cpu(q) and q.dtype == torch.float32 and mask.visible is None and mask.kept is None
+
+
+def _by_position(x: Tensor) -> Tensor:
+    """Room for such a tensor, with a position's heads side by side, as the projections want them."""
+    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+
+
+# PyTorch's CPU kernel skips hidden keys only by blocks of 512, and is slow on narrow heads.
+@fused("out", "lse", compiles=False)
+def _attend(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> None:
+    for room, result in zip((out, lse), private.flash_forward(q, k, v, causal, None, scale), strict=True):
+        room.copy_(result)
+
+
+@fused("d_q", "d_k", "d_v", compiles=False)
+def _attend_backward(
+    d_q: Tensor,
+    d_k: Tensor,
+    d_v: Tensor,
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> None:
+    grads = private.flash_backward(d_out, q, k, v, out, lse, causal, None, scale)
+    for room, grad in zip((d_q, d_k, d_v), grads, strict=True):
+        room.copy_(grad)
 
 
 def _bias(visible: Tensor | None) -> Tensor | None:

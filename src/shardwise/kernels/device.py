@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise.config.abilities import Abilities
 from shardwise.config.run import Precision, Train
 from shardwise.errors import InputError
-from shardwise.kernels import private
+from shardwise.kernels import fusion, private
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense TFLOP/s in 16 bits and in fp32, from NVIDIA's data sheets. The first name that matches counts.
@@ -89,17 +89,18 @@ def choose_precision(train: Train, device: torch.device) -> Precision:
 
 def describe(device: torch.device, precision: Precision, train: Train) -> str:
     """The device and precision in words, with whatever had to fall back."""
+    unfused = f"; slower without fused kernels, since {reason}" if (reason := fusion.trouble(device)) else ""
     if device.type == "cpu":
         threads, gpus = torch.get_num_threads(), torch.cuda.device_count()
         unused = f"; the ranks outnumber the {gpus} GPU(s) here" if gpus and train.device == "auto" else ""
-        return f"CPU over gloo, {threads} thread{'s' * (threads > 1)} a rank, {precision}{unused}"
+        return f"CPU over gloo, {threads} thread{'s' * (threads > 1)} a rank, {precision}{unused}{unfused}"
     slow = "" if is_ampere_or_later(device) and precision != "fp32" else "; no flash attention"
     slow += (
         ""
         if precision == "bf16" and has_grouped_products(device)
         else "; no grouped products, so experts run one by one"
     )
-    return f"{torch.cuda.get_device_name(device)} over NCCL, {precision}{slow}"
+    return f"{torch.cuda.get_device_name(device)} over NCCL, {precision}{slow}{unfused}"
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -1,19 +1,20 @@
 """A stack of experts on rows that each chose a few of them: sorted by expert, with no padding.
 
+Any stack can run in tiles: its rows are copied out, pass through an `Mlp`, and are added back. `gathering.py` has a
+faster way for most stacks on a CPU.
+
 N: rows, K: choices of a row, A: assignments to these experts, H: hidden width.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.kernels import products
-from shardwise.kernels.device import like_cpu
+from shardwise.kernels import gathering, products
 from shardwise.kernels.mlp import Mlp
+from shardwise.kernels.rows import Runs, add_rows, count, pick, sum_by_row
 
 Watch = Callable[[Tensor, Tensor], None]  # is shown places in the flattened N × K, and their gated outputs
 
@@ -23,27 +24,6 @@ class Assignments(NamedTuple):
     total: int  # known on the host, so that nothing here has to wait for the GPU
 
 
-def count(index: Tensor, bins: int) -> Tensor:
-    """`bincount` without its look at the data from the host."""
-    flat = index.flatten()
-    return flat.new_zeros(bins).scatter_add_(0, flat, torch.ones_like(flat))
-
-
-def sum_by_row(values_AH: Tensor, row_A: Tensor, rows: int) -> Tensor:
-    """For each row, the sum of its values, added in one fixed order and rounded once."""
-    if not len(row_A) or (like_cpu(values_AH) and values_AH.dtype == torch.float32):
-        return values_AH.new_zeros(rows, values_AH.shape[1]).index_add_(0, row_A, values_AH)
-    lengths = count(row_A, rows)
-    return F.embedding_bag(row_A.argsort(stable=True), values_AH, lengths.cumsum(0) - lengths, mode="sum")
-
-
-def _add_tile(total_NH: Tensor, row_A: Tensor, values_AH: Tensor, mlp: Mlp) -> Tensor:
-    """One expert meets a row at most once, and a grouped tile is the only one."""
-    return (
-        total_NH.index_add_(0, row_A, values_AH) if mlp.up.ends is None else sum_by_row(values_AH, row_A, len(total_NH))
-    )
-
-
 def run_experts(
     rows_NH: Tensor, gates_NK: Tensor, assignments: Assignments, stack: Mlp, recompute: bool, watch: Watch | None = None
 ) -> Tensor:
@@ -51,18 +31,6 @@ def run_experts(
     forget = recompute or not torch.is_grad_enabled()
     out: Tensor = _Experts.apply(rows_NH, gates_NK, assignments, stack, forget, watch)
     return out
-
-
-def _tiles(rows_NH: Tensor, assignments: Assignments, stack: Mlp) -> Iterator[tuple[slice, Mlp]]:
-    """Runs of sorted assignments, each with the MLP that serves it."""
-    experts, hidden, inner = stack.down.weight.data.shape
-    ends = count(assignments.experts_NK, experts + 1)[:experts].cumsum(0, dtype=torch.int32)
-    if stack.up.bias or not products.groups_well(rows_NH, hidden, inner):
-        for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
-            if start < stop:
-                yield slice(start, stop), stack.select(expert=expert)
-    elif assignments.total:
-        yield slice(None), stack.select(ends=ends)
 
 
 class _Experts(torch.autograd.Function):
@@ -76,31 +44,72 @@ class _Experts(torch.autograd.Function):
         forget: bool,
         watch: Watch | None,
     ) -> Tensor:
+        experts, choices = len(stack.up.weight.data), gates_NK.shape[1]
         order_A = assignments.experts_NK.flatten().argsort(stable=True)[: assignments.total]
-        row_A, gate_A = order_A // gates_NK.shape[1], gates_NK.flatten()[order_A]
-        ctx.tiles = list(_tiles(rows_NH, assignments, stack))
-        out_NH = torch.zeros_like(rows_NH)
-        kept = []
-        for span, mlp in ctx.tiles:
-            out, wide = mlp.forward(rows_NH.index_select(0, row_A[span]), gate_A[span])
-            out_NH = _add_tile(out_NH, row_A[span], out, mlp)
-            if watch:
-                watch(order_A[span], out)
-            kept.append(None if forget else wide)
-        ctx.save_for_backward(rows_NH, order_A, gate_A, *kept)
-        ctx.choices = gates_NK.shape[1]
+        ends_E = count(assignments.experts_NK, experts + 1)[:experts].cumsum(0)
+        runs = Runs(order_A // choices, gates_NK.flatten()[order_A], ends_E)
+        see = (lambda span, out: watch(order_A[span], out)) if watch else None
+        kept: list[Tensor | None]
+        if gathering.suits(rows_NH, stack):
+            out_NH, wide_AU = gathering.forward(rows_NH, runs, stack, forget)
+            kept = [wide_AU]
+            if see:  # a second pass, since looking must not change how the results are rounded
+                _forward_in_tiles(rows_NH, runs, stack, True, see)
+        else:
+            out_NH, kept = _forward_in_tiles(rows_NH, runs, stack, forget, see)
+        ctx.save_for_backward(rows_NH, order_A, runs.gate_A, ends_E, *([] if forget else kept))
+        ctx.stack, ctx.choices = stack, choices
         return out_NH
 
     @staticmethod
     def backward(ctx: Any, d_out_NH: Tensor) -> tuple[Tensor | None, ...]:
-        rows_NH, order_A, gate_A, *kept = ctx.saved_tensors
-        row_A = order_A // ctx.choices
-        d_rows_NH, d_gate_A = torch.zeros_like(rows_NH), torch.empty_like(gate_A)
-        for (span, mlp), wide in zip(ctx.tiles, kept, strict=True):
-            rows = row_A[span]
-            d_x, d_gate_A[span] = mlp.backward(
-                d_out_NH.index_select(0, rows), rows_NH.index_select(0, rows), wide, gate_A[span]
-            )
-            d_rows_NH = _add_tile(d_rows_NH, rows, d_x, mlp)
+        rows_NH, order_A, gate_A, ends_E, *kept = ctx.saved_tensors
+        stack, runs = ctx.stack, Runs(order_A // ctx.choices, gate_A, ends_E)
+        if kept and gathering.suits(rows_NH, stack) and stack.up.weight.prompt and stack.down.weight.prompt:
+            d_rows_NH, d_gate_A = gathering.backward(d_out_NH, rows_NH, kept[0], runs, stack)
+        else:
+            d_rows_NH, d_gate_A = _backward_in_tiles(d_out_NH, rows_NH, kept, runs, stack)
         d_gates = gate_A.new_zeros(len(rows_NH) * ctx.choices).index_copy_(0, order_A, d_gate_A)
         return d_rows_NH, d_gates.view(-1, ctx.choices), None, None, None, None
+
+
+def _tiles(rows_NH: Tensor, runs: Runs, stack: Mlp) -> Iterator[tuple[slice, Mlp]]:
+    """Spans of the sorted assignments, each with the MLP that serves it."""
+    if stack.up.bias or not products.groups_well(rows_NH, *stack.down.weight.data.shape[1:]):
+        yield from ((span, stack.select(expert=expert)) for expert, span in runs.spans())
+    elif len(runs.row_A):
+        yield slice(None), stack.select(ends=runs.ends_E.int())
+
+
+def _forward_in_tiles(
+    rows_NH: Tensor, runs: Runs, stack: Mlp, forget: bool, see: Callable[[slice, Tensor], None] | None
+) -> tuple[Tensor, list[Tensor | None]]:
+    out_NH, kept = torch.zeros_like(rows_NH), []
+    for span, mlp in _tiles(rows_NH, runs, stack):
+        rows = runs.row_A[span]
+        out, wide = mlp.forward(pick(rows_NH, rows), runs.gate_A[span])
+        out_NH = _add_tile(out_NH, rows, out, mlp)
+        if see:
+            see(span, out)
+        kept.append(None if forget else wide)
+    return out_NH, kept
+
+
+def _backward_in_tiles(
+    d_out_NH: Tensor, rows_NH: Tensor, kept: list[Tensor], runs: Runs, stack: Mlp
+) -> tuple[Tensor, Tensor]:
+    """`kept` has the wide activations of each tile, or those of all in one tensor, or none."""
+    d_rows_NH, d_gate_A = torch.zeros_like(rows_NH), torch.empty_like(runs.gate_A)
+    for number, (span, mlp) in enumerate(_tiles(rows_NH, runs, stack)):
+        rows, wide = runs.row_A[span], kept[0][span] if len(kept) == 1 else kept[number] if kept else None
+        d_x, d_gate_A[span] = mlp.backward(pick(d_out_NH, rows), pick(rows_NH, rows), wide, runs.gate_A[span])  # type: ignore[assignment]
+        d_rows_NH = _add_tile(d_rows_NH, rows, d_x, mlp)
+    return d_rows_NH, d_gate_A
+
+
+def _add_tile(total_NH: Tensor, row_A: Tensor, values_AH: Tensor, mlp: Mlp) -> Tensor:
+    """One expert meets a row at most once, and a grouped tile is the only one."""
+    if mlp.up.ends is not None:
+        return sum_by_row(values_AH, row_A, len(total_NH))
+    add_rows(total_NH, row_A, values_AH)
+    return total_NH

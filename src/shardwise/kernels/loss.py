@@ -3,7 +3,6 @@
 N: rows, C: rows of a chunk, H: hidden width, V: this matrix's part of the vocabulary.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -11,9 +10,8 @@ from torch import Tensor
 
 from shardwise.config.abilities import CHUNK_ROWS
 from shardwise.kernels.device import like_cpu
+from shardwise.kernels.fusion import fused
 from shardwise.kernels.weight import Matrix
-
-_LOG2_E = math.log2(math.e)
 
 
 def head_loss(
@@ -32,19 +30,28 @@ def head_loss(
     d_x_NH = torch.empty_like(x_NH if d_loss is not None else x_NH[:0])
     rows = CHUNK_ROWS["cpu" if like_cpu(x_NH) else "cuda"]
     for start in range(0, len(x_NH), rows):
-        x_CH, labels_C = x_NH[start : start + rows], labels_N[start : start + rows, None]
-        here_C = (labels_C >= vocabulary.start) & (labels_C < vocabulary.stop)
-        target_C = (labels_C - vocabulary.start).clamp(0, len(vocabulary) - 1)
-        logits_CV = head.forward(x_CH).float()
-        picked_C, top_C = logits_CV.gather(1, target_C), logits_CV.amax(1, keepdim=True)
-        odds_CV = logits_CV.sub_(top_C).mul_(_LOG2_E).exp2_()  # faster than exp, even with the product
-        lse_C = join(odds_CV.sum(1, keepdim=True).log_().add_(top_C))
-        total += torch.where(here_C, lse_C - picked_C, 0).sum()
+        x_CH, labels_C = x_NH[start : start + rows], labels_N[start : start + rows]
+        logits_CV, target_C = head.forward(x_CH), labels_C - vocabulary.start
+        lse_C = total.new_empty(len(x_CH))
+        _log_sum_exp(lse_C, logits_CV)
+        lse_C, nearest_C = join(lse_C), target_C.clamp(0, len(vocabulary) - 1)
+        total += torch.where(nearest_C == target_C, lse_C - logits_CV.gather(1, nearest_C[:, None])[:, 0], 0).sum()
         if d_loss is not None:
-            odds_CV.mul_((top_C - lse_C).exp_().mul_(d_loss * (labels_C >= 0)))
-            d_logits_CV = odds_CV.scatter_add_(1, target_C, -d_loss * here_C).to(x_NH.dtype)
-            d_x_NH[start : start + rows] = head.backward(d_logits_CV)
-            head.add_grad(d_logits_CV, x_CH)
-            del d_logits_CV
-        del logits_CV, odds_CV  # or they would lie beside the next chunk's
+            _logits_backward(logits_CV, lse_C, target_C, d_loss * (labels_C >= 0))
+            d_x_NH[start : start + rows] = head.backward(logits_CV)
+            head.add_grad(logits_CV, x_CH)
+        del logits_CV  # or they would lie beside the next chunk's
     return total, d_x_NH
+
+
+@fused("lse_C")
+def _log_sum_exp(lse_C: Tensor, logits_CV: Tensor) -> None:
+    lse_C.copy_(logits_CV.float().logsumexp(1))
+
+
+@fused("logits_CV")
+def _logits_backward(logits_CV: Tensor, lse_C: Tensor, target_C: Tensor, weight_C: Tensor) -> None:
+    """Puts their gradient in the logits' place. A target may lie outside them."""
+    shares_CV = (logits_CV - lse_C[:, None]).exp()
+    wanted_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == target_C[:, None]
+    logits_CV.copy_(torch.where(wanted_CV, shares_CV - 1, shares_CV) * weight_C[:, None])

@@ -3,89 +3,106 @@
 A: rows, H: hidden width, I: inner width, U: what leads into the activation: 2I with a gate, else I.
 """
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.kernels import private
+from shardwise.kernels.fusion import fused
 from shardwise.kernels.weight import Matrix
 
-Pullback = Callable[[Tensor], Tensor]  # from the gradient of an output, which it may overwrite, to that of the input
+KINDS = ("swiglu", "gelu", "gelu-tanh", "relu")  # in the order of pointwise.cpp
+SWIGLU, GELU, GELU_TANH, RELU = range(len(KINDS))
 
 
-class SwiGlu(NamedTuple):
-    limit: float = 0
-
-    def forward(self, wide_AU: Tensor) -> Tensor:
-        gate_AI, up_AI = self._clamped(wide_AU).chunk(2, -1)
-        return F.silu(gate_AI).mul_(up_AI)
-
-    def again(self, wide_AU: Tensor) -> tuple[Tensor, Pullback]:
-        clamped_AU = self._clamped(wide_AU)
-        gate_AI, up_AI = clamped_AU.chunk(2, -1)
-        opened_AI = F.silu(gate_AI)
-
-        def pullback(d_inner_AI: Tensor) -> Tensor:
-            d_wide_AU = torch.empty_like(wide_AU)
-            d_gate_AI, d_up_AI = d_wide_AU.chunk(2, -1)
-            torch.mul(d_inner_AI, opened_AI, out=d_up_AI)
-            private.silu_backward(d_inner_AI.mul_(up_AI), gate_AI, out=d_gate_AI)
-            return d_wide_AU.mul_(clamped_AU == wide_AU) if self.limit else d_wide_AU
-
-        return opened_AI * up_AI, pullback
-
-    def _clamped(self, wide_AU: Tensor) -> Tensor:
-        if not self.limit:
-            return wide_AU
-        clamped_AU = wide_AU.clamp(max=self.limit)
-        clamped_AU.chunk(2, -1)[1].clamp_(min=-self.limit)
-        return clamped_AU
-
-
-class Gelu(NamedTuple):
-    approximate: str
-
-    def forward(self, wide_AU: Tensor) -> Tensor:
-        return F.gelu(wide_AU, approximate=self.approximate)
-
-    def again(self, wide_AU: Tensor) -> tuple[Tensor, Pullback]:
-        return self.forward(wide_AU), lambda d_inner_AI: private.gelu_backward(d_inner_AI, wide_AU, self.approximate)
+class Activation(NamedTuple):
+    kind: int
+    limit: float = 0.0  # of SwiGLU: the gate is held below it, and what it gates within it
 
 
 class Mlp(NamedTuple):
     up: Matrix
     down: Matrix
-    activation: SwiGlu | Gelu
+    activation: Activation
 
     def select(self, expert: int | None = None, ends: Tensor | None = None) -> "Mlp":
         """Of a stack, one expert, or all of them on grouped rows."""
-        up, down = (each._replace(expert=expert, ends=ends) for each in (self.up, self.down))
-        return Mlp(up, down, self.activation)
+        return Mlp(self.up.select(expert, ends), self.down.select(expert, ends), self.activation)
 
     def forward(self, x_AH: Tensor, scale_A: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, each row times its scale, and the one activation that is worth keeping for `backward`."""
         wide_AU = self.up.forward(x_AH)
-        inner_AI = self.activation.forward(wide_AU)
-        if scale_A is not None:
-            inner_AI.mul_(scale_A[:, None])
+        inner_AI = wide_AU.new_empty(len(wide_AU), self.down.weight.data.shape[-1])
+        activate(inner_AI, wide_AU, scale_A, *self.activation)
         return self.down.forward(inner_AI, scale_A), wide_AU
 
     def backward(
         self, d_out_AH: Tensor, x_AH: Tensor, wide_AU: Tensor | None, scale_A: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of `x` and of the scale. Those of the weights go to the weights."""
-        inner_AI, pullback = self.activation.again(self.up.forward(x_AH) if wide_AU is None else wide_AU)
-        d_inner_AI, d_scale_A = self.down.backward(d_out_AH), None
-        if scale_A is not None:
-            d_scale_A = (d_inner_AI * inner_AI).sum(-1, dtype=torch.float32)
-            if self.down.bias:
-                d_scale_A += self.down.along_bias(d_out_AH)
-            d_inner_AI.mul_(scale_A[:, None])
-            inner_AI.mul_(scale_A[:, None])
+        wide_AU = self.up.forward(x_AH) if wide_AU is None else wide_AU
+        inner_AI, d_wide_AU = self.down.backward(d_out_AH), torch.empty_like(wide_AU)
+        d_scale_A = None if scale_A is None else wide_AU.new_empty(len(scale_A), dtype=torch.float32)
+        activate_backward(d_wide_AU, d_scale_A, inner_AI, wide_AU, scale_A, *self.activation)
+        if d_scale_A is not None and self.down.bias:
+            d_scale_A += self.down.along_bias(d_out_AH)
         self.down.add_grad(d_out_AH, inner_AI, scale_A)
-        d_wide_AU = pullback(d_inner_AI)
         self.up.add_grad(d_wide_AU, x_AH)
         return self.up.backward(d_wide_AU), d_scale_A
+
+
+@fused("inner_AI")
+def activate(inner_AI: Tensor, wide_AU: Tensor, scale_A: Tensor | None, kind: int, limit: float) -> None:
+    gate_AI, up_AI = _halves(wide_AU.float(), kind, limit)
+    value_AI = _opened(gate_AI, kind)[0] * up_AI
+    inner_AI.copy_(value_AI if scale_A is None else value_AI * scale_A[:, None])
+
+
+@fused("d_wide_AU", "d_scale_A", "inner_AI")
+def activate_backward(
+    d_wide_AU: Tensor,
+    d_scale_A: Tensor | None,
+    inner_AI: Tensor,
+    wide_AU: Tensor,
+    scale_A: Tensor | None,
+    kind: int,
+    limit: float,
+) -> None:
+    """`inner_AI` brings its gradient, and leaves with its value."""
+    gate_AI, up_AI = _halves(wide_AU.float(), kind, limit)
+    opened_AI, slope_AI = _opened(gate_AI, kind)
+    value_AI, d_value_AI = opened_AI * up_AI, inner_AI.float()
+    if scale_A is not None and d_scale_A is not None:
+        d_scale_A.copy_((d_value_AI * value_AI).sum(1))
+        value_AI, d_value_AI = value_AI * scale_A[:, None], d_value_AI * scale_A[:, None]
+    d_all_AU = d_value_AI * slope_AI * up_AI
+    if kind == SWIGLU:
+        d_all_AU = torch.cat([d_all_AU, d_value_AI * opened_AI], 1)
+    if kind == SWIGLU and limit:
+        raw_gate_AI, raw_up_AI = wide_AU.chunk(2, 1)
+        d_all_AU = d_all_AU.masked_fill(torch.cat([raw_gate_AI, raw_up_AI.abs()], 1).float() > limit, 0)
+    d_wide_AU.copy_(d_all_AU)
+    inner_AI.copy_(value_AI)
+
+
+def _halves(wide_AU: Tensor, kind: int, limit: float) -> tuple[Tensor, Tensor | float]:
+    if kind != SWIGLU:
+        return wide_AU, 1.0
+    gate_AI, up_AI = wide_AU.chunk(2, 1)
+    return (gate_AI.clamp(max=limit), up_AI.clamp(-limit, limit)) if limit else (gate_AI, up_AI)
+
+
+def _opened(x: Tensor, kind: int) -> tuple[Tensor, Tensor]:
+    """The function and its slope. Each is `x` times a share that rises from 0 to 1."""
+    if kind == RELU:
+        return x.relu(), (x > 0).float()
+    if kind == GELU:
+        share = 0.5 + 0.5 * torch.erf(x / math.sqrt(2))
+        return x * share, share + x * torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    if kind == GELU_TANH:
+        linear, cubic = math.sqrt(8 / math.pi), 0.044715 * x * x
+        share = torch.sigmoid(linear * x * (1 + cubic))
+        return x * share, share * (1 + x * (1 - share) * linear * (1 + 3 * cubic))
+    share = torch.sigmoid(x)
+    return x * share, share * (1 + x * (1 - share))

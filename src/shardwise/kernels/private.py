@@ -24,14 +24,18 @@ def written_by(operator: Any) -> list[tuple[int, str]]:
 def flops_of(operator: Any, arguments: Sequence[Any]) -> int:
     """Of matrix products. Causal attention counts as half the square, and its backward as five products to two."""
     name = operator.overloadpacket.__name__.strip("_")
-    if name in ("mm", "bmm", "grouped_mm", "addmm", "baddbmm"):
-        a, b = arguments[1:3] if "add" in name else arguments[:2]
+    if name in ("mm", "bmm", "grouped_mm", "addmm", "baddbmm", "multiply"):
+        a, b = arguments[:2] if name in ("mm", "bmm", "grouped_mm") else arguments[1:3]
         return int(2 * a.numel() * b.shape[-1])
-    if not name.startswith("scaled_dot_product"):
+    if not name.startswith(("scaled_dot_product", "attend", "stack_")):
         return 0
+    named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False))
     backward = name.endswith("backward")
-    q, k = arguments[backward:][:2]
-    causal = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)).get("is_causal")
+    if name.startswith("stack_"):
+        weights = sum(named[each].shape[1:].numel() for each in ("up_EUH", "down_EHI"))
+        return int((4 if backward else 2) * len(named["row_A"]) * weights)
+    q, k = (named["q"], named["k"]) if "q" in named else (named["query"], named["key"])
+    causal = named.get("causal") or named.get("is_causal")
     return int((5 if backward else 2) * q.numel() * k.shape[2] * (1 if causal else 2))
 
 
@@ -83,18 +87,17 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, flash: bool) 
     return out
 
 
-def onednn_product(a: Tensor, b: Tensor) -> Tensor:
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.mT, None, "none", [], "")
-    return out
+def run_backward(roots: Sequence[Any], grads: Sequence[Tensor]) -> None:
+    """`torch.autograd.backward` would import SymPy to compare shapes, which takes 30 MiB of each rank."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
-def silu_backward(grad: Tensor, x: Tensor, out: Tensor) -> None:
-    _aten.silu_backward.grad_input(grad, x, grad_input=out)
+def compiler_errors() -> type[Exception]:
+    from torch._dynamo.exc import TorchDynamoException
 
-
-def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    d_x: Tensor = _aten.gelu_backward(grad, x, approximate=approximate)
-    return d_x
+    return TorchDynamoException
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.config.architecture import Model, Rope
+from shardwise.kernels.fusion import fused
 
 
 def frequencies(rope: Rope, width: int) -> Tensor:
@@ -33,9 +34,9 @@ def frequencies(rope: Rope, width: int) -> Tensor:
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # shaped to multiply [..., position, head, width]
+    cos: Tensor  # shaped to multiply [sequence, position, head, width]
     sin: Tensor  # with the sign that each dimension's partner takes
-    span: slice  # the dimensions of a head that turn
+    first: int  # of the dimensions of a head that turn
     interleaved: bool
 
     @classmethod
@@ -45,22 +46,16 @@ class Rotation(NamedTuple):
         cos, sin = angles.cos() * rope.gain, angles.sin() * rope.gain
         cos, sin = (torch.stack(pair, -1 if rope.interleaved else -2).flatten(-2) for pair in ((cos, cos), (-sin, sin)))
         first = model.head_dim - model.rope_width if model.kv_rank else 0
-        return cls(cos.to(dtype), sin.to(dtype), slice(first, first + model.rope_width), rope.interleaved)
+        return cls(cos.to(dtype), sin.to(dtype), first, rope.interleaved)
 
     def __call__(self, x: Tensor) -> Tensor:
         out: Tensor = _Rotate.apply(x, self)
         return out
 
-    def turn(self, x: Tensor) -> Tensor:
-        part = x[..., self.span]
-        if self.interleaved:
-            partners = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-        else:
-            partners = part.roll(part.shape[-1] // 2, -1)
-        turned: Tensor = partners.mul_(self.sin).addcmul_(part, self.cos)
-        if turned.shape == x.shape:
-            return turned
-        return torch.cat([x[..., : self.span.start], turned, x[..., self.span.stop :]], -1)
+    def turn(self, x: Tensor, sign: float) -> Tensor:
+        out, (cos, sin) = x.new_empty(x.shape), (each.expand(*x.shape[:3], -1) for each in (self.cos, self.sin))
+        _rotate(out, x, cos, sin, self.first, self.interleaved, sign)
+        return out
 
 
 class _Rotate(torch.autograd.Function):
@@ -69,8 +64,16 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rotation: Rotation) -> Tensor:
         ctx.rotation = rotation
-        return rotation.turn(x)
+        return rotation.turn(x, 1.0)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
-        return ctx.rotation._replace(sin=-ctx.rotation.sin).turn(d_out), None
+        return ctx.rotation.turn(d_out, -1.0), None
+
+
+@fused("out")
+def _rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, first: int, interleaved: bool, sign: float) -> None:
+    before, part, after = x.float().tensor_split([first, first + cos.shape[3]], 3)
+    pairs = part.unflatten(3, (-1, 2)).flip(4) if interleaved else part.unflatten(3, (2, -1)).flip(3)
+    turned = part * cos + sign * pairs.flatten(3) * sin
+    out.copy_(turned if turned.shape == x.shape else torch.cat([before, turned, after], 3))

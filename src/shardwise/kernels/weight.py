@@ -23,6 +23,10 @@ class Backlog:
     def __init__(self) -> None:
         self._jobs: list[Job] | None = None
 
+    @property
+    def collecting(self) -> bool:
+        return self._jobs is not None
+
     def submit(self, job: Job) -> None:
         if self._jobs is None:
             job()
@@ -52,12 +56,21 @@ class Weight:
 
     def close_grad(self) -> None:
         """Zeroes what was never written, such as an idle expert, and lets go of the gradient."""
-        if not self._written:
+        if not self.claim_grad():
             self.grad.zero_()
-        elif None not in self._written:
-            for expert in set(range(len(self.grad))) - self._written:
-                self.grad[expert].zero_()
         self.grad, self._written = _ABSENT, set()
+
+    @property
+    def prompt(self) -> bool:
+        """Whether its gradient is wanted now."""
+        return not (self.frozen or self._backlog.collecting)
+
+    def claim_grad(self) -> bool:
+        """For a caller that now writes all of the gradient: whether it must add, or else overwrite."""
+        begun, self._written = self._written, {None}
+        for expert in set(range(len(self.grad))) - begun if begun and None not in begun else ():
+            self.grad[expert].zero_()
+        return bool(begun)
 
     def add_grad(self, values: Tensor, expert: int | None = None) -> None:
         self._submit(lambda: _select(self._zeroed_grad(), expert).add_(values))
@@ -69,7 +82,9 @@ class Weight:
         d_out, x = d_out.detach(), x.detach()  # a deferred job must not keep the graph alive
 
         def job() -> None:
-            add_product(_select(self.grad, expert), d_out.mT, x, overwrite=expert not in self._written, ends=ends)
+            add_product(
+                _select(self.grad, expert), d_out.mT, x, overwrite=self._written.isdisjoint((None, expert)), ends=ends
+            )
             self._written.add(expert)
 
         self._submit(job)
@@ -97,6 +112,9 @@ class Matrix(NamedTuple):
     biased: slice = slice(None)  # the outputs that this rank's part of the bias belongs to
     expert: int | None = None
     ends: Tensor | None = None
+
+    def select(self, expert: int | None, ends: Tensor | None) -> "Matrix":
+        return Matrix(self.weight, self.bias, self.biased, expert, ends)
 
     def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         """`scale` is what each row of `x` has been multiplied by, and so its bias must be."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.comm.group import Group
 from shardwise.config.parameters import expert_biases
 from shardwise.config.run import Run
-from shardwise.kernels.experts import count
+from shardwise.kernels.rows import count
 
 
 def balance_loss(probabilities_TE: Tensor, chosen_TK: Tensor, pool_T: Tensor, pools: int, sharers: Group) -> Tensor:

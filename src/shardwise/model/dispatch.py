@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.group import Group, Pending, all_of
-from shardwise.kernels.experts import Assignments, count, sum_by_row
+from shardwise.kernels.experts import Assignments
+from shardwise.kernels.rows import count, pick, sum_by_row
 
 
 class _Plan(NamedTuple):
@@ -37,7 +38,7 @@ class Route:
     def spread(self, tensors: Sequence[Tensor]) -> Pending[list[Tensor]]:
         """From a row for each token here to a row for each token that has an expert here."""
         token_S, sent, received, *_ = self._plan
-        return all_of([self._group.all_to_all(each.index_select(0, token_S), sent, received) for each in tensors])
+        return all_of([self._group.all_to_all(pick(each, token_S), sent, received) for each in tensors])
 
     def collect(self, tensors: Sequence[Tensor]) -> Pending[list[Tensor]]:
         token_S, sent, received, *_ = self._plan

@@ -10,14 +10,12 @@ from torch import Tensor
 from shardwise.comm.mesh import Mesh
 from shardwise.config.parameters import Placement
 from shardwise.config.run import Run
-from shardwise.kernels.mlp import Gelu, Mlp, SwiGlu
+from shardwise.kernels.mlp import KINDS, Activation, Mlp
 from shardwise.kernels.noise import key_of, uniform
 from shardwise.kernels.norm import Norm
 from shardwise.kernels.rope import Rotation, frequencies
 from shardwise.kernels.weight import Matrix, Weight
 from shardwise.model.batch import MicroBatch
-
-_GELUS = {"gelu": Gelu("none"), "gelu-tanh": Gelu("tanh")}
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class Part:
 
     def mlp(self, name: str, biased: range) -> Mlp:
         model = self.run.model
-        activation = _GELUS.get(model.activation) or SwiGlu(model.swiglu_limit)
+        activation = Activation(KINDS.index(model.activation), model.swiglu_limit)
         return Mlp(self.matrix(f"{name}.up"), self.matrix(f"{name}.down", biased), activation)
 
     @cached_property

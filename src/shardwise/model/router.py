@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.config.routing import Routing
-from shardwise.kernels.experts import count
+from shardwise.kernels.rows import count
 
 _TINY = 1e-20
 

@@ -6,7 +6,7 @@ T: tokens of this rank, H: hidden width, E: experts, K: choices of a token.
 import torch
 from torch import Tensor
 
-from shardwise.kernels.experts import count
+from shardwise.kernels.rows import count
 from shardwise.model import router
 from shardwise.model.balance import balance_loss
 from shardwise.model.batch import MicroBatch

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from shardwise.kernels.private import run_backward
+
 ANCHOR = torch.empty(0, requires_grad=True)  # weights are not leaves, so a graph needs something else to hang from
 
 
@@ -31,7 +33,7 @@ class Tape:
 
     def backward(self, d_outputs: Sequence[Tensor], loss_scale: Tensor) -> list[Tensor]:
         """The gradients of what was admitted."""
-        torch.autograd.backward(self._outputs + self._losses, [*d_outputs, *[loss_scale] * len(self._losses)])
+        run_backward(self._outputs + self._losses, [*d_outputs, *[loss_scale] * len(self._losses)])
         return [caught.pop() for caught in self._caught]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Hashable, Iterable
 from functools import cache, lru_cache
 from itertools import groupby
 
-from shardwise.config.abilities import STAIR, STAIRCASE_LENGTHS
 from shardwise.config.run import Run
 from shardwise.errors import InputError
 from shardwise.plan.kinds import kinds_of
@@ -75,8 +74,6 @@ class Workload:
         tokens, masks = run.train.global_batch // run.layout.dp * length, run.data.document_masks
         rotates = not (model.learned_positions or masks) and any(0 <= each < model.depth for each in layers)
         tables = rotates * length * (2 * model.rope_width * self.prices.element + 8) + 16 * run.rank_tokens
-        if self.machine.cpu and length in STAIRCASE_LENGTHS and run.layout.cp == 1:
-            tables += 2 * length * (length + STAIR)  # the masks of the staircase
         return tokens * (16 * model.mtp_layers + 17 + 8 * masks) + tables + 16 * self._kinds.routed
 
     def work(self, action: Action, units: list[str]) -> Work:

@@ -12,7 +12,6 @@ from shardwise.config.run import Run
 from shardwise.config.shards import Shard
 from shardwise.data.dataset import Samples
 from shardwise.errors import InputError
-from shardwise.kernels.attention import stairs
 from shardwise.kernels.device import imitating
 from shardwise.plan.workload import Workload
 from shardwise.program.actions import Action
@@ -43,7 +42,6 @@ def dry_run(run: Run, rank: int, on_action: Callable[[int, int], None] = lambda 
     if not 0 <= rank < run.layout.ranks:
         raise InputError(f"there is no rank {rank} in a job of {run.layout.ranks:,}; use 0 to {run.layout.ranks - 1}")
     able = Workload(run).machine.abilities
-    stairs.cache_clear()  # its masks are part of the memory
     with imitating(able), playing(rank, able.cpu) as role, ShapesOnly(not able.cpu), Count(META) as count:
         trainer = _DryTrainer(run, META)
         resting, total = count.live, len(trainer.program.actions[trainer.mesh.coordinates.pp])

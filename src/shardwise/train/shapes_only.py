@@ -84,6 +84,8 @@ class ShapesOnly(TorchDispatchMode):
         on_meta = any(each.is_meta for each in tensors)
         device = kwargs.get("device") or (META if on_meta else CPU)
         offloaded = operator is torch.ops.aten.zeros.default and device == CPU
+        if operator.namespace == "shardwise":  # a fused kernel only writes numbers that are not followed
+            return None
         if is_view(operator) or not (on_meta or device == META or offloaded or any(map(_stands_in, tensors))):
             return operator(*args, **kwargs)
         if operator is READS_ONE_VALUE or (device == CPU and on_meta and not tensors[0].is_floating_point()):

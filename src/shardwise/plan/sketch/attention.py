@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardwise.config.abilities import STAIR, STAIRCASE_LENGTHS, TILE
+from shardwise.config.abilities import TILE
 from shardwise.config.layout import Layout
 from shardwise.plan.ledger import Held, Running
 from shardwise.plan.sketch.graph import Value
@@ -31,10 +31,8 @@ def attend(pen: Pen, layer: int, hidden: Value) -> list[Value]:
     if model.qkv_limit:
         q, k, v = (pen.pointwise(each, saves=[each.held], passes=4) for each in (q, k, v))
     if not model.learned_positions:
-        turning = model.rope_width / model.head_dim
         tables = pen.ledger.hold(2 * pen.tokens * model.rope_width * pen.element * pen.run.data.document_masks)
-        q, k = (pen.pointwise(each, saves=[tables], passes=7 * turning + 2 * (turning < 1)) for each in (q, k))
-        pen.ledger.stream(0, kernels=8)
+        q, k = (pen.pointwise(each, saves=[tables]) for each in (q, k))
     widest = max(model.head_dim, model.value_width)
     padded = [pen.tokens * count * widest * pen.element for count in (heads, kv_heads, kv_heads)]
     q, k, v = (pen.pointwise(x, size) if x.edge.size < size else x for x, size in zip((q, k, v), padded, strict=True))
@@ -103,11 +101,6 @@ class _Attention:
     def _fused(self, tile: Tile, count: int, backward: bool) -> None:
         ledger, products = self.ledger, 5 if backward else 2  # backward computes the scores again
         each_pair = count * products * 2 * self.maps * self.width
-        if ledger.abilities.cpu and tile.causal and tile.queries in STAIRCASE_LENGTHS:
-            for start in range(0, tile.queries, STAIR):
-                stop = min(start + STAIR, tile.queries)
-                ledger.attention(each_pair * (stop - start) * stop, stop, self.width)
-            return
         flops = each_pair * tile.queries * tile.keys // (2 if tile.causal else 1)
         ledger.attention(flops, tile.keys, self.width, 1 if self.flash else WITHOUT_FLASH)
 

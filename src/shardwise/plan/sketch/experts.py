@@ -3,7 +3,9 @@
 T: tokens of this rank, E: experts, K: choices of a token, R: rows that come to its experts, A: their assignments.
 """
 
-from shardwise.config.abilities import ALIGNED_BYTES
+import math
+
+from shardwise.config.abilities import ALIGNED_BYTES, SMALL_EXPERT
 from shardwise.plan.ledger import Held, Item
 from shardwise.plan.load import Traffic
 from shardwise.plan.sketch.graph import Value
@@ -68,44 +70,72 @@ class Route:
         return pen.graph.apply([logits], [ledger.hold(chosen)], pullback)[0]
 
     def experts(self, rows: Value, gates: Value) -> list[Value]:
-        pen, ledger, total = self.pen, self.ledger, sum(self.traffic.work)
-        row_size, choices = pen.run.model.hidden * pen.element, self.rows * self.top_k
-        tiles, size, saved_rows = self._tiles(), self.rows * row_size, rows.held
-        forgets = pen.run.layout.recompute == "selective" or not pen.graph.taped
+        pen, ledger, total, choices = self.pen, self.ledger, sum(self.traffic.work), self.rows * self.top_k
+        size, forgets = self.rows * self._row_size, pen.run.layout.recompute == "selective" or not pen.graph.taped
         if not self.alone and "places" not in self.indices:
             self.indices["places"] = ledger.hold(8 * choices, Item.DISPATCH_BUFFERS)
         ledger.stream(choices * 200, kernels=16)  # sorting
         ledger.work.tokens = total
-
-        def add_up(into: Held, count: int, grouped: bool) -> Held:
-            ledger.stream(count * row_size * (1 if grouped else 3) + size * grouped, kernels=8 if grouped else 1)
-            return ledger.hold(size, Item.DISPATCH_BUFFERS) if grouped else into
-
-        def picked(count: int) -> Held:
-            ledger.stream(2 * count * row_size)
-            return ledger.hold(count * row_size)
-
-        order, out = ledger.hold(8 * choices + 4 * total), ledger.hold(size, Item.DISPATCH_BUFFERS)
+        order, row_numbers = ledger.hold(8 * choices + 4 * total + 8 * len(self.traffic.work)), ledger.hold(8 * total)
+        out = ledger.hold(size, Item.DISPATCH_BUFFERS)
         kept: list[Held | None] = []
-        for count, stack in tiles:
-            result, wide = pen.mlp_forward("experts", picked(count), count, stack or 1, gated=True)
-            out = add_up(out, count, grouped=stack > 0)
+        if self._gathers:
+            kept = [self._whole_stack(backward=False, keeps=not forgets)] * len(self._tiles())
+        for count, stack in [] if self._gathers else self._tiles():
+            result, wide = pen.mlp_forward("experts", self._picked(count), count, stack or 1)
+            out = self._add_tile(out, count, grouped=stack > 0)
             kept.append(None if forgets else wide)
             del result
+        del row_numbers
 
-        def pullback(d_out: Held, saved: object = (saved_rows, order)) -> list[Held]:
+        def pullback(d_out: Held, saved: object = (rows.held, order)) -> list[Held]:
             d_rows, indices = ledger.hold(size, Item.DISPATCH_BUFFERS), ledger.hold(12 * total)
             ledger.work.tokens = total
             ledger.stream(size + choices * 16, kernels=5)
-            for (count, stack), wide in zip(tiles, kept, strict=True):
-                d_x = pen.mlp_backward("experts", picked(count), picked(count), wide, count, stack or 1, gated=True)
-                d_rows = add_up(d_rows, count, grouped=stack > 0)
-            del indices
-            d_x = ledger.hold(4 * choices, Item.DISPATCH_BUFFERS)
-            return [d_rows, d_x]
+            prompt = pen.deferred is None and not (pen.frozen("experts.up") or pen.frozen("experts.down"))
+            d_x: list[Held] = []  # one tile's lives until the next one's is made
+            if at_once := self._gathers and prompt and not forgets:
+                self._whole_stack(backward=True, keeps=False)
+            for (count, stack), wide in [] if at_once else zip(self._tiles(), kept, strict=True):
+                d_x = [pen.mlp_backward("experts", self._picked(count), self._picked(count), wide, count, stack or 1)]
+                d_rows = self._add_tile(d_rows, count, grouped=stack > 0)
+            del d_x, indices
+            return [d_rows, ledger.hold(4 * choices, Item.DISPATCH_BUFFERS)]
 
         ledger.stream(size)
         return pen.graph.apply([rows, gates], [out], pullback)
+
+    @property
+    def _row_size(self) -> int:
+        return self.pen.run.model.hidden * self.pen.element
+
+    @property
+    def _gathers(self) -> bool:
+        small = math.prod(self.pen.shape("experts.up")) <= SMALL_EXPERT
+        return small and self.ledger.abilities.cpu and self.pen.element == 4 and not self.pen.run.model.mlp_bias
+
+    def _whole_stack(self, backward: bool, keeps: bool) -> Held | None:
+        """All experts as one kernel. Gives the wide activations, if it `keeps` them."""
+        ledger, work = self.ledger, self.traffic.work
+        (width, hidden), inner = self.pen.shape("experts.up"), self.pen.shape("experts.down")[1]
+        room, wide = ledger.hold(4 * max(work) * inner), ledger.hold(4 * (sum(work) if keeps else max(work)) * width)
+        for count in filter(None, work):
+            for outputs, inputs in ((width, hidden), (hidden, inner)):
+                ledger.add_product(count, *((inputs, outputs) if backward else (outputs, inputs)), into=4)
+                if backward:
+                    ledger.add_product(outputs, inputs, count, into=4)
+        ledger.stream(4 * sum(work) * (width + inner) * (1 + backward))
+        del room
+        return wide if keeps else None
+
+    def _picked(self, count: int) -> Held:
+        self.ledger.stream(2 * count * self._row_size)
+        return self.ledger.hold(count * self._row_size)
+
+    def _add_tile(self, into: Held, count: int, grouped: bool) -> Held:
+        traffic = count * self._row_size * (1 if grouped else 3) + into.size * grouped
+        self.ledger.stream(traffic, kernels=8 if grouped else 1)
+        return self.ledger.hold(into.size, Item.DISPATCH_BUFFERS) if grouped else into
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Rows, and the experts that serve them as one grouped product, or 0 for a plain one."""

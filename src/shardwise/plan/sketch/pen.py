@@ -29,9 +29,12 @@ class Pen:
         *_, outputs, inputs = self.parameters[name].shape
         return outputs, inputs
 
+    def frozen(self, name: str) -> bool:
+        optimizer, shards = self.run.optimizer, self.parameters[name].shards
+        return bool(optimizer.freeze) and all(optimizer.rule(each) == "frozen" for each in shards)
+
     def submit(self, name: str, job: Callable[[], object], *operands: Held | None) -> None:
-        optimizer = self.run.optimizer
-        if optimizer.freeze and all(optimizer.rule(each) == "frozen" for each in self.parameters[name].shards):
+        if self.frozen(name):
             return
         if self.deferred is None:
             job()
@@ -80,20 +83,19 @@ class Pen:
         """`joined` rows are spread over the tensor group."""
         ledger, element, rows = self.ledger, self.element, rows or self.own
         count, centres = rows * self.parameters[name].size, f"{name}.bias" in self.parameters
-        narrowing = (4 + element) * (element < 4)
 
-        def through(wide_copies: int, traffic: int, kernels: int) -> Held:
-            ledger.stream(count * (traffic + narrowing + 12 * centres), kernels)
-            ledger.stream(0, kernels=4)  # on a number a row
+        def through(passes: int, backward: bool) -> Held:
             if joined:
+                ledger.hold(4 * count * backward)
+                ledger.stream(count * (28 if backward else element), kernels=4)
                 ledger.collective("all_reduce", "tp", 4 * rows, "tensor")
-            ledger.hold(4 * count * wide_copies + count * element * (element < 4))
+            ledger.stream(count * element * passes, kernels=1 + backward * (2 + centres))
             return ledger.hold(count * element)
 
         def pullback(d_out: Held, saved: object = (x.held, ledger.hold(4 * rows))) -> list[Held]:
-            return [through(2 + 2 * centres, 44 + 3 * element, kernels=9)]
+            return [through(3, backward=True)]
 
-        return self.graph.apply([x], [through(1 + centres, 12 + 2 * element, kernels=4)], pullback)[0]
+        return self.graph.apply([x], [through(2, backward=False)], pullback)[0]
 
     def gather(self, part: Held, size: int) -> Held:
         """All N rows, of which `part` has T in `size` bytes."""
@@ -166,32 +168,22 @@ class Pen:
 
         return self.graph.apply([x], [self.scatter_sum(partial_sums)], pullback)[0]
 
-    def mlp_forward(self, name: str, x: Held, rows: int, stack: int = 1, gated: bool = False) -> tuple[Held, Held]:
-        """The output and the wide activation. `gated` rows are each multiplied by their router's weight."""
+    def mlp_forward(self, name: str, x: Held, rows: int, stack: int = 1) -> tuple[Held, Held]:
+        """The output and the wide activation."""
         ledger, (width, hidden), inner = self.ledger, self.shape(f"{name}.up"), self.shape(f"{name}.down")[1]
         wide = ledger.product(rows, width, hidden, stack=stack)
-        size, halves = rows * inner * self.element, width // inner
-        if self.run.model.swiglu_limit:
-            ledger.stream(6 * size, kernels=2)
-            ledger.hold(3 * size)
-        ledger.stream(size * (3 * halves - 1 + 2 * gated), kernels=halves + gated)
-        activated = ledger.hold(size)
-        out = ledger.product(rows, hidden, inner, stack=stack)
-        del activated
-        return out, wide
+        activated = ledger.hold(rows * inner * self.element)
+        ledger.stream(wide.size + activated.size)
+        return ledger.product(rows, hidden, inner, stack=stack), wide
 
-    def mlp_backward(
-        self, name: str, d_out: Held, x: Held, wide: Held | None, rows: int, stack: int = 1, gated: bool = False
-    ) -> Held:
+    def mlp_backward(self, name: str, d_out: Held, x: Held, wide: Held | None, rows: int, stack: int = 1) -> Held:
         ledger, (width, hidden), inner = self.ledger, self.shape(f"{name}.up"), self.shape(f"{name}.down")[1]
-        size, halves, clamps = rows * inner * self.element, width // inner, bool(self.run.model.swiglu_limit)
         wide = wide or ledger.product(rows, width, hidden, stack=stack)
-        alive = [ledger.hold(size * (halves - 1 + 2 * clamps))]
-        activated = ledger.hold(size)
-        alive.append(ledger.product(rows, inner, hidden, stack=stack))
-        ledger.stream(size * (9 * halves - 4 + 8 * gated + 16 * clamps), kernels=3 * halves - 1 + 4 * (gated + clamps))
+        activated, d_wide = ledger.product(rows, inner, hidden, stack=stack), ledger.hold(rows * width * self.element)
+        ledger.stream(2 * (d_wide.size + activated.size))
+        if name == "experts" and self.run.model.mlp_bias:
+            ledger.hold(4 * rows * hidden // self.run.layout.etp)  # the gradient times the gates, for the bias
         self.weight_grad(f"{name}.down", rows, d_out, activated, stack=stack)
-        d_wide = ledger.hold(size * halves)
         self.weight_grad(f"{name}.up", rows, d_wide, x, stack=stack)
         return ledger.product(rows, hidden, width, stack=stack)
 

@@ -75,11 +75,10 @@ def _take_loss(pen: Pen, ahead: int, hidden: Value) -> Value:
 
 def _chunk_loss(pen: Pen, rows: int) -> None:
     ledger, name = pen.ledger, "embed" if pen.run.model.tie_embeddings else "head"
-    (vocabulary, hidden), narrows = pen.shape(name), pen.element < 4
+    vocabulary, hidden = pen.shape(name)
     logits = ledger.product(rows, vocabulary, hidden, item=Item.LOGITS)
-    odds = ledger.hold(4 * rows * vocabulary, Item.LOGITS) if narrows else logits
-    ledger.stream(rows * vocabulary * (40 + 12 * narrows), kernels=6 + 2 * narrows)
-    ledger.stream(0, kernels=20)  # on a number a row
+    ledger.stream(3 * logits.size, kernels=2)
+    ledger.stream(0, kernels=12)  # on a number a row
     ledger.collective("all_gather", "tp", 4 * rows * pen.tp, "tensor")
     ledger.product(rows, hidden, vocabulary)
-    pen.weight_grad(name, rows, logits, odds)
+    pen.weight_grad(name, rows, logits)

@@ -1,0 +1,82 @@
+"""`fused`: makes one kernel of a function that is written in plain PyTorch.
+
+On a GPU, `torch.compile` fuses it. On a CPU, its twin of the same name in `cpp/` runs. Where neither can be had, the
+function runs as it is written, which also defines what the other two must compute.
+
+A fused function writes into tensors that its caller made, and gives nothing back. So it needs no memory of its own, and
+on `meta` it has nothing to do.
+"""
+
+import os
+import shutil
+import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, ParamSpec
+
+import torch
+
+from shardwise.kernels import native, private
+
+P = ParamSpec("P")
+DEFINITIONS: dict[str, Callable[..., None]] = {}
+_operators = torch.library.Library("shardwise", "DEF")
+
+
+def fused(*written: str, compiles: bool = True) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """`written` names the parameters that it changes. Without `compiles`, it is one kernel on a GPU as it stands."""
+
+    def register(plain: Callable[P, None]) -> Callable[P, None]:
+        name = plain.__name__.lstrip("_")
+        DEFINITIONS[name] = plain
+
+        def on_cpu(*arguments: Any) -> None:
+            if not native.run(name, arguments):
+                DEFINITIONS[name](*arguments)
+
+        _operators.define(name + torch.library.infer_schema(plain, mutates_args=written))
+        _operators.impl(name, on_cpu, "CPU")
+        _operators.impl(name, Compiled(plain) if compiles else plain, "CUDA")
+        _operators.impl(name, lambda *arguments: None, "Meta")
+        operator: Callable[P, None] = getattr(torch.ops.shardwise, name).default
+        return operator
+
+    return register
+
+
+class Compiled:
+    """A function that is compiled at its first call. If that fails, training goes on without, and says so."""
+
+    def __init__(self, plain: Callable[..., None]) -> None:
+        self._plain = plain
+        self._chosen: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._chosen is None:
+            self._chosen = self._plain if _gpu_trouble() else torch.compile(self._plain)
+        # The compiler would make another kernel for each tensor that is, or is not, part of a graph.
+        arguments = tuple(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments)
+        try:
+            with torch.no_grad():
+                self._chosen(*arguments)
+        except private.compiler_errors() as error:
+            warnings.warn(f"{self._plain.__name__} runs unfused, and slower: {error}", stacklevel=1)
+            self._chosen = self._plain
+            self._plain(*arguments)
+
+
+def trouble(device: torch.device) -> str:
+    """Why kernels cannot be fused there, if they cannot."""
+    return _gpu_trouble() if device.type == "cuda" else native.library().trouble
+
+
+@cache
+def _gpu_trouble() -> str:
+    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8:
+        return "Triton needs an A100 or later"
+    if torch.cuda.is_available() and not find_spec("triton"):
+        return "Triton is not installed"
+    if not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
+        return "Triton needs a C compiler; install gcc, or name one in CC"
+    return ""

@@ -1,0 +1,258 @@
+"""Each fused kernel against PyTorch's own functions under autograd in fp64: as C++, compiled, and as it is written."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rig import distance, shardwise
+
+from shardwise.kernels import fusion, native, products
+from shardwise.kernels.attention import Mask, tile_backward, tile_forward
+from shardwise.kernels.experts import Assignments, run_experts
+from shardwise.kernels.loss import head_loss
+from shardwise.kernels.mlp import KINDS, Activation, Mlp
+from shardwise.kernels.norm import Norm
+from shardwise.kernels.rope import Rotation
+from shardwise.kernels.rows import add_rows, pick
+from shardwise.kernels.weight import Backlog, Matrix, Weight
+
+LIMITS = {torch.float32: 2e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}  # three roundings or so
+WAYS = [
+    *((way, dtype) for way in ("c++", "plain") for dtype in LIMITS),
+    ("compiled", torch.bfloat16),  # by the compiler that a GPU uses
+    *(pytest.param(("gpu", dtype), marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)),
+]
+
+
+def must_not_run(*arguments):
+    raise AssertionError("the C++ kernel declined")
+
+
+@pytest.fixture(params=WAYS, ids=str)
+def draw(request, monkeypatch):
+    """Chooses how fused functions run, and gives a maker of random tensors for that."""
+    way, dtype = request.param
+    torch.manual_seed(0)
+    if way != "c++":
+        monkeypatch.setattr(native, "run", lambda name, arguments: False)
+    for name in fusion.DEFINITIONS:
+        if way == "c++":
+            monkeypatch.setitem(fusion.DEFINITIONS, name, must_not_run)
+        elif way == "compiled" and name not in ("pick_rows", "add_rows"):
+            monkeypatch.setitem(fusion.DEFINITIONS, name, fusion.Compiled(fusion.DEFINITIONS[name]))
+
+    def made(*shape, scale=1.0):
+        return (torch.randn(*shape) * scale).to("cuda" if way == "gpu" else "cpu", dtype)
+
+    return made
+
+
+def weight(data, backlog=None):
+    made = Weight(backlog or Backlog())
+    made.data, made.grad = data, torch.full_like(data, torch.nan, dtype=torch.float32)
+    return made
+
+
+def exact(*tensors):
+    return [each.detach().double().requires_grad_() for each in tensors]
+
+
+def check(ours, theirs, dtype):
+    for own, other in zip(ours, theirs, strict=True):
+        assert distance(own.double(), other) < LIMITS[dtype]
+
+
+@pytest.mark.filterwarnings("error:.*unfused")
+class TestAgainstPyTorch:
+    @pytest.mark.parametrize(("kind", "limit"), [*((kind, 0.0) for kind in KINDS), ("swiglu", 1.3)])
+    def test_activations(self, draw, kind, limit):
+        x, d_out, scale = draw(700, 8), draw(700, 8), draw(700).float()
+        # Whole numbers times powers of two, so that rounding takes no value across the limit or across 0.
+        x, up, down = x.round(), (draw(106 if kind == "swiglu" else 53, 8) * 2).round() / 4, draw(8, 53)
+        mlp = Mlp(Matrix(weight(up)), Matrix(weight(down)), Activation(KINDS.index(kind), limit))
+        out, wide = mlp.forward(x, scale)
+        ours = [out, *mlp.backward(d_out, x, wide, scale), mlp.up.weight.grad, mlp.down.weight.grad]
+
+        def swiglu(wide):
+            gate, gated = wide.chunk(2, 1)
+            return F.silu(gate.clamp(max=limit) if limit else gate) * (gated.clamp(-limit, limit) if limit else gated)
+
+        functions = {"swiglu": swiglu, "gelu": F.gelu, "gelu-tanh": lambda x: F.gelu(x, approximate="tanh")}
+        inputs = x, scale, up, down = exact(x, scale, up, down)
+        out = functions.get(kind, F.relu)(x @ up.T) @ down.T * scale[:, None]
+        check(ours, [out, *torch.autograd.grad(out, inputs, d_out.double())], d_out.dtype)
+
+    @pytest.mark.parametrize("kind", ["rms", "layer", "joined"])
+    def test_norms(self, draw, kind):
+        x, d_out = (draw(3, 300, 50) + 0.5)[..., 3:48].requires_grad_(), draw(3, 300, 45)
+        gain, bias = weight(draw(45)), weight(draw(45)) if kind == "layer" else None
+        out = Norm(gain, 1e-2, bias, (lambda mean: mean) if kind == "joined" else None)(x)
+        ours = [out, *torch.autograd.grad(out, x, d_out), gain.grad, *([bias.grad] if bias else [])]
+        inputs = exact(x, gain.data, *([bias.data] if bias else []))
+        out = (F.layer_norm if bias else F.rms_norm)(inputs[0], [45], *inputs[1:], eps=1e-2)
+        check(ours, [out, *torch.autograd.grad(out, inputs, d_out.double())], x.dtype)
+
+    @pytest.mark.parametrize(("first", "turning", "interleaved"), [(0, 44, False), (4, 38, True), (0, 6, False)])
+    def test_rotation_is_a_complex_product(self, draw, first, turning, interleaved):
+        x, d_out = draw(2, 3, 150, 44).transpose(1, 2).requires_grad_(), draw(2, 150, 3, 44)
+        cos, sin, axis = draw(150, 1, turning // 2), draw(150, 1, turning // 2), -1 if interleaved else -2
+        tables = (torch.stack(pair, axis).flatten(-2) for pair in ((cos, cos), (-sin, sin)))
+        out = Rotation(*tables, first, interleaved)(x)
+        ours = [out, *torch.autograd.grad(out, x, d_out)]
+        (x,) = exact(x)
+        before, part, after = x.tensor_split([first, first + turning], 3)
+        points = torch.complex(*part.unflatten(3, (-1, 2) if interleaved else (2, -1)).unbind(axis))
+        points = points * torch.complex(cos.double(), sin.double())
+        out = torch.cat([before, torch.stack([points.real, points.imag], axis).flatten(3), after], 3)
+        check(ours, [out, *torch.autograd.grad(out, x, d_out.double())], d_out.dtype)
+
+    def test_the_loss(self, draw):
+        x, head = draw(600, 8), weight(draw(1003, 8, scale=0.5))
+        labels = torch.randint(-200, 1003, [600], device=x.device).clamp(min=-1)
+        total, d_x = head_loss(x, Matrix(head), labels, range(1003), lambda lse: lse, x.new_ones(()).float() * 3)
+        inputs = exact(x, head.data)
+        loss = F.cross_entropy(inputs[0] @ inputs[1].T, labels, ignore_index=-1, reduction="sum")
+        check([total, d_x, head.grad], [loss, *torch.autograd.grad(3 * loss, inputs)], x.dtype)
+
+    @pytest.mark.parametrize(("length", "width", "causal"), [(7, 8, True), (300, 36, True), (530, 80, False)])
+    def test_attention(self, draw, length, width, causal):
+        q, k, v, d_out = (draw(2, length, heads, width).transpose(1, 2) for heads in (4, 2, 2, 4))
+        out, lse = tile_forward(q, k, v, Mask(causal), 0.2)
+        ours = [out, *tile_backward(d_out, q, k, v, out, lse, Mask(causal), 0.2)]
+        inputs = exact(q, k, v)
+        out = F.scaled_dot_product_attention(*inputs, is_causal=causal, scale=0.2, enable_gqa=True)
+        check(ours, [out, *torch.autograd.grad(out, inputs, d_out.double())], q.dtype)
+
+    @pytest.mark.parametrize("deferred", [(False, False), (True, False), (False, True)], ids=str)
+    def test_experts_over_two_micro_batches_with_some_idle(self, draw, deferred):
+        backlog, ours, theirs = Backlog(), [], []
+        up, down = weight(draw(5, 144, 40, scale=0.2), backlog), weight(draw(5, 40, 72, scale=0.2), backlog)
+        stack, (exact_up, exact_down) = Mlp(Matrix(up), Matrix(down), Activation(0)), exact(up.data, down.data)
+        for defer, wanted in zip(deferred, ([0, 1, 5], [1, 3, 5]), strict=True):  # 5 is an expert elsewhere
+            x, gates, d_out = draw(500, 40).requires_grad_(), draw(500, 2).float().requires_grad_(), draw(500, 40)
+            chosen = torch.tensor(wanted)[torch.rand(500, 3).topk(2).indices].to(x.device)
+            out = run_experts(x, gates, Assignments(chosen, int((chosen < 5).sum())), stack, recompute=False)
+            with backlog.deferring(defer) as jobs:
+                ours += [out, *torch.autograd.grad(out, [x, gates], d_out)]
+            for job in jobs:
+                job()
+            x, gates = exact(x, gates)
+            gate, gated = torch.einsum("nh,euh->neu", x, exact_up).chunk(2, 2)
+            shares = (F.one_hot(chosen, 6)[..., :5] * gates[..., None]).sum(1)
+            out = torch.einsum("nei,ehi,ne->nh", F.silu(gate) * gated, exact_down, shares)
+            out.backward(d_out.double())
+            theirs += [out, x.grad, gates.grad]
+        ours += [up.grad, down.grad]
+        up.close_grad(), down.close_grad()
+        check(ours, [*theirs, exact_up.grad, exact_down.grad], d_out.dtype)
+
+    def test_rows(self, draw):
+        table, values = draw(2000, 37), draw(1500, 37)
+        index = torch.randperm(2000, device=table.device)[:1500]
+        assert pick(table, index).equal(table[index])
+        expected = table.index_add(0, index, values)
+        add_rows(table, index, values)
+        assert table.equal(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[None]
+    wide, row = torch.zeros(every.shape), torch.tensor([0])
+    add_rows(wide, row, every)
+    torch.testing.assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
+    between = torch.cat([(wide + wide.roll(1)) / 2, wide * 1.0001, wide * 0.9999], 1)  # ties, and either side
+    narrow = torch.zeros_like(between, dtype=dtype)
+    add_rows(narrow, row, between)
+    torch.testing.assert_close(narrow, between.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_not_finite_reaches_the_result(kind, poison):
+    x, eye = torch.ones(1, 40), torch.eye(40)
+    x[0, 21] = poison
+    mlp = Mlp(Matrix(weight(eye.repeat(1 + (kind == "swiglu"), 1))), Matrix(weight(eye)), Activation(KINDS.index(kind)))
+    loss = head_loss(x, Matrix(weight(eye)), torch.tensor([0]), range(40), lambda lse: lse)[0]
+    for result in (mlp.forward(x)[0], Norm(weight(torch.ones(40)), 1e-5)(x), loss):
+        assert not result.isfinite().all()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 4])
+def test_our_own_product_at_random_shapes(threads, monkeypatch, request):
+    monkeypatch.setitem(fusion.DEFINITIONS, "multiply", must_not_run)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    torch.manual_seed(threads)
+
+    def operand(rows, columns):
+        way = torch.randint(3, ()).item()
+        return [
+            torch.randn(rows, columns + 3)[:, 3:],
+            torch.randn(columns, rows).T,
+            torch.randn(rows, 2 * columns)[:, ::2],
+        ][way]
+
+    for case in range(60):
+        rows, columns, inner = (torch.rand(3) ** 2 * 700 + 1).long().tolist()
+        a, b, add = operand(rows, inner), operand(inner, columns), case % 2 == 0
+        frame = torch.randn(rows + 2, columns + 2)
+        expected = frame.double()
+        expected[1:-1, 1:-1].addmm_(a.double(), b.double(), beta=add)
+        total = frame[1:-1, 1:-1] if add else frame[1:-1, 1:-1].fill_(torch.nan)
+        products._multiply(total, a, b, add)
+        assert distance(frame.double(), expected) < 1e-6, (rows, columns, inner)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["g++ -march=haswell", "g++ -march=x86-64"] if "avx2" in native.processor() else ["g++"]
+)
+def test_the_kernels_at_other_vector_widths(compiler):
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-pno:cacheprovider",
+        __file__,
+        "-k",
+        "c++ or 16_bit or random_shapes",
+    ]
+    done = subprocess.run(tests, env=os.environ | {"CXX": compiler}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-compiler", "no C++ compiler"), ("false", "could not build")]
+)
+def test_without_a_compiler_a_run_is_right_and_says_that_it_is_slower(compiler, reason):
+    verb = "verify" if compiler == "false" else "train"
+    done = shardwise(
+        verb,
+        "demo",
+        "train.steps=2",
+        "model.layers=1",
+        "layout.dp=1",
+        "layout.ep=1",
+        env=os.environ | {"CXX": compiler},
+    )
+    said = " ".join(done.stdout.split())
+    assert done.returncode == 0, done.stderr
+    assert "agrees" in said if verb == "verify" else "slower without fused kernels" in said and reason in said
+
+
+def test_a_damaged_or_unwritable_cache_does_no_harm(monkeypatch):
+    assert native.library().code
+    shutil.copytree(Path(os.environ["SHARDWISE_CACHE"], "kernels"), "damaged/kernels")
+    for built in Path("damaged/kernels").glob("*.so"):
+        built.write_text("half a file")
+    Path("a file").touch()
+    for cache in ("damaged", "a file"):
+        monkeypatch.setenv("SHARDWISE_CACHE", cache)
+        assert native.library.__wrapped__().code
