@@ -1,33 +1,31 @@
 """shardwise as a contender: the trainer's own step, data included, in each 2-rank layout."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks.workloads import BETAS, CLIP_NORM, LEARNING_RATE, RANKS, WEIGHT_DECAY, Contender, Step, Workload
-from shardwise.config.load import make_run
+from benchmarks.workloads import MICRO_BATCHES, RANKS, Contender, Step, Workload
+from shardwise.config.load import changed
 from shardwise.data.dataset import Dataset
 from shardwise.train.trainer import Trainer
 
+LAYOUTS: dict[str, Callable[[Workload], dict[str, Any]]] = {
+    "ep2": lambda workload: {"layout": {"dp": RANKS, "ep": RANKS}},
+    "dp2": lambda workload: {"layout": {"dp": RANKS}},
+    "etp2": lambda workload: {"layout": {"dp": RANKS, "etp": RANKS}},
+    "tp2": lambda workload: {"layout": {"tp": RANKS, "etp": RANKS if workload.experts else 1}},
+    "pp2": lambda workload: {"layout": {"pp": RANKS}, "train": {"micro_batch": workload.global_batch // MICRO_BATCHES}},
+    "zero3": lambda workload: {"layout": {"dp": RANKS, "zero": 3}},
+}
 
-def shardwise(layout: dict[str, int], workload: Workload, folder: Path) -> Step:
-    run = make_run(
-        {
-            "model": {"source": str(folder / "model")},
-            "routing": {"aux_loss": 0.0},
-            "data": {"paths": [str(folder / "tokens.npy")], "shuffle": False},
-            "train": {"seq_len": workload.seq_len, "global_batch": workload.global_batch},
-            "optimizer": {"lr": LEARNING_RATE, "betas": BETAS, "weight_decay": WEIGHT_DECAY, "clip": CLIP_NORM},
-            "optimizer.schedule": "constant",
-            "layout": layout,
-        }
-    )
+
+def shardwise(layout: str, workload: Workload, folder: Path) -> Step:
+    run = changed(workload.run(folder), LAYOUTS[layout](workload))
     trainer, dataset = Trainer(run, torch.device("cpu"), pretrained=folder / "model"), Dataset(run)
     return lambda n: trainer.step(n + 1, dataset.step(n + 1, trainer.rows))["loss"].item()
 
 
-CONTENDERS: dict[str, Contender] = {
-    "shardwise ep2": partial(shardwise, {"dp": RANKS, "ep": RANKS}),
-    "shardwise dp2": partial(shardwise, {"dp": RANKS}),
-}
+CONTENDERS: dict[str, Contender] = {f"shardwise {name}": partial(shardwise, name) for name in LAYOUTS}

@@ -15,18 +15,19 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Qwen3MoeForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from benchmarks.workloads import BETAS, CLIP_NORM, LEARNING_RATE, RANKS, WEIGHT_DECAY, Contender, Step, Workload
 
 
 def load(folder: Path, **options: Any) -> Any:
-    model = Qwen3MoeForCausalLM.from_pretrained(
+    if "qwen3_moe" in (folder / "model/config.json").read_text():
+        options["experts_implementation"] = "grouped_mm"
+    model = AutoModelForCausalLM.from_pretrained(
         folder / "model",
         dtype=torch.float32,
         attn_implementation="sdpa",
-        experts_implementation="grouped_mm",
         **options,
     )
     for parameter in model.parameters():
@@ -94,14 +95,20 @@ def transformers_ep(workload: Workload, folder: Path) -> Step:
     return plain_step(model, workload.samples(folder), clip_shards)
 
 
-def clip_shards(parameters: list[Any], max_norm: float) -> None:
-    """Clip gradients that are split between the ranks. `clip_grad_norm_` refuses those on different meshes."""
-    shards = [parameter.grad.to_local() for parameter in parameters]
-    square = nn.utils.get_total_norm(shards).square()
+def clip_shards(parameters: list[Any], max_norm: float, clipped: list[Any] | None = None) -> None:
+    """Clip gradients that are split between the ranks. `clip_grad_norm_` refuses those on different meshes.
+
+    `clipped` also has those that another rank counts.
+    """
+
+    def shards(some: list[Any]) -> list[Tensor]:
+        return [each.grad.to_local() if isinstance(each.grad, DTensor) else each.grad for each in some]
+
+    square = nn.utils.get_total_norm(shards(parameters)).square()
     dist.all_reduce(square)
     scale = max_norm / (square.sqrt() + 1e-6)
     if scale < 1:
-        for shard in shards:
+        for shard in shards(clipped or parameters):
             shard.mul_(scale)
 
 

@@ -14,12 +14,25 @@ from statistics import median
 
 from transformers.utils.logging import disable_progress_bar
 
-from benchmarks import ours, peers
+from benchmarks import ours, parallel_peers, peers
 from benchmarks.turns import ContenderError, Race, Result, race
 from benchmarks.workloads import WORKLOADS, Workload
 
-CONTENDERS = peers.CONTENDERS | ours.CONTENDERS
-EXPERT_PARALLEL_PAIR = ("shardwise ep2", "transformers ep2")
+CONTENDERS = peers.CONTENDERS | parallel_peers.CONTENDERS | ours.CONTENDERS
+PAIRS = {
+    "expert parallel": ("shardwise ep2", "transformers ep2"),
+    "tensor parallel": ("shardwise tp2", "dtensor tp2"),
+    "pipeline": ("shardwise pp2", "pipelining pp2"),
+    "sharded weights": ("shardwise zero3", "fsdp2"),
+}
+_DATA_PARALLEL = ("shardwise dp2", "transformers ddp", "transformers ddp compiled")
+_SPARSE = (*_DATA_PARALLEL, *PAIRS["expert parallel"])
+USUAL = {
+    "coarse": (*_SPARSE, "deepspeed ep2"),
+    "fine": (*_SPARSE, "deepspeed ep2"),
+    "dense": (*_DATA_PARALLEL, *PAIRS["tensor parallel"], *PAIRS["pipeline"], *PAIRS["sharded weights"]),
+    "wide": ("shardwise ep2", "transformers ep2", "transformers ddp compiled"),  # all that 24 GiB hold
+}
 
 
 def processor() -> str:
@@ -44,8 +57,8 @@ def ratios(results: dict[str, Result]) -> dict[str, float]:
     speeds = {name: result.tokens_per_second for name, result in results.items()}
     ranking = sorted(speeds, key=lambda name: median(speeds[name]), reverse=True)
     our_best = next((name for name in ranking if name in ours.CONTENDERS), "")
-    their_best = next((name for name in ranking if name in peers.CONTENDERS), "")
-    pairs = {"expert parallel": EXPERT_PARALLEL_PAIR, "fastest of each": (our_best, their_best)}
+    their_best = next((name for name in ranking if name not in ours.CONTENDERS), "")
+    pairs = PAIRS | {"fastest of each": (our_best, their_best)}
     return {
         f"{title}, {us} over {them}": median(a / b for a, b in zip(speeds[us], speeds[them], strict=True))
         for title, (us, them) in pairs.items()
@@ -56,12 +69,11 @@ def ratios(results: dict[str, Result]) -> dict[str, float]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step_speed", description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="coarse", help="default: %(default)s")
-    parser.add_argument(
-        "--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="NAME", help="some of: %(choices)s"
-    )
-    parser.add_argument("--rounds", type=int, default=12, metavar="N", help="turns of each (default: %(default)s)")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="some of: %(choices)s")
+    parser.add_argument("--rounds", type=int, default=30, metavar="N", help="turns of each (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every round's figures here")
     arguments = parser.parse_args()
+    arguments.only = arguments.only or USUAL[arguments.workload]
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}; use 1 or more")
     if arguments.json and not arguments.json.parent.is_dir():
@@ -82,7 +94,7 @@ def main() -> None:
     disable_progress_bar()
     try:
         with redirect_stdout(sys.stderr):  # Libraries log to stdout, which is for the table.
-            outcome = race(contenders, workload, arguments.rounds)
+            outcome = race(contenders, workload, arguments.rounds, steps_per_turn=1)
     except ContenderError as error:
         sys.exit(f"error: {error}")
 

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+if TYPE_CHECKING:
+    from shardwise.config.run import Run
+
 RANKS = 2
+MICRO_BATCHES = 4  # of a pipeline
 SEED = 0
 
 # AdamW at a constant rate, with no balance loss. Only matrices decay.
@@ -19,7 +25,7 @@ CLIP_NORM = 1.0
 
 @dataclass(frozen=True)
 class Workload:
-    """A Qwen3-MoE with untied embeddings, and the batch of one step over all ranks."""
+    """A Qwen3-MoE with untied embeddings, and the batch of one step over all ranks. With no experts, it is a Qwen3."""
 
     layers: int
     hidden: int
@@ -43,19 +49,53 @@ class Workload:
     @property
     def flops_per_token(self) -> int:
         """Forward and backward: matrix products only, active experts only, causal attention as half the square."""
+        return 6 * (self.layers * self._layer_products + self.hidden * self.vocab)
+
+    @property
+    def even_cut(self) -> int:
+        """The layers of the first of two pipeline stages. The second has the head."""
+        return min(self.layers - 1, round(self.flops_per_token / 12 / self._layer_products))
+
+    @property
+    def _layer_products(self) -> int:
         projections = 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
         attention = self.seq_len * self.hidden
         router = self.hidden * self.experts
         experts = self.top_k * 3 * self.hidden * self.expert_ffn
-        head = self.hidden * self.vocab
-        return 6 * (self.layers * (projections + attention + router + experts) + head)
+        return projections + attention + router + experts
+
+    def run(self, folder: Path | None = None) -> "Run":
+        """As a run of shardwise, on the weights and tokens that were prepared in `folder`, or else on fresh ones."""
+        from shardwise.config.load import make_run
+
+        sizes = {key: value for key, value in vars(self).items() if key not in ("seq_len", "global_batch")}
+        recipe = {"lr": LEARNING_RATE, "betas": BETAS, "weight_decay": WEIGHT_DECAY, "clip": CLIP_NORM}
+        tables = {
+            "model": {"source": str(folder / "model")}
+            if folder
+            else {"source": "tiny-moe", "ffn": self.expert_ffn, **sizes},
+            "routing": {"aux_loss": 0.0},
+            "data": {"paths": [str(folder / "tokens.npy")], "shuffle": False} if folder else {},
+            "train": {"seq_len": self.seq_len, "global_batch": self.global_batch, "device": "cpu"},
+            "optimizer": recipe | {"schedule": "constant"},
+        }
+        return make_run(tables)
 
     def prepare(self, folder: Path, steps: int = 256) -> None:
         """Write seeded random weights to `folder/model`, and seeded tokens for `steps` steps to `folder/tokens.npy`."""
         # Every rank imports this module, and only those that use transformers should pay for it in memory.
-        from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+        from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
-        config = Qwen3MoeConfig(
+        dense = partial(Qwen3Config, intermediate_size=self.expert_ffn)
+        sparse = partial(
+            Qwen3MoeConfig,
+            num_experts=self.experts,
+            moe_intermediate_size=self.expert_ffn,
+            num_experts_per_tok=self.top_k,
+            norm_topk_prob=True,
+            router_aux_loss_coef=0.0,
+        )
+        config = (sparse if self.experts else dense)(
             num_hidden_layers=self.layers,
             hidden_size=self.hidden,
             num_attention_heads=self.heads,
@@ -63,15 +103,10 @@ class Workload:
             head_dim=self.head_dim,
             vocab_size=self.vocab,
             max_position_embeddings=self.seq_len,
-            num_experts=self.experts,
-            moe_intermediate_size=self.expert_ffn,
-            num_experts_per_tok=self.top_k,
-            norm_topk_prob=True,
-            router_aux_loss_coef=0.0,
             tie_word_embeddings=False,
         )
         torch.manual_seed(SEED)
-        Qwen3MoeForCausalLM(config).save_pretrained(folder / "model")
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
         tokens = np.random.default_rng(SEED).integers(self.vocab, size=steps * self.tokens_per_step + 1)
         np.save(folder / "tokens.npy", tokens.astype(np.uint32))
 
@@ -99,4 +134,9 @@ COARSE = Workload(
     expert_ffn=512,
     top_k=2,
 )
-WORKLOADS = {"coarse": COARSE, "fine": replace(COARSE, experts=64, expert_ffn=128, top_k=8)}
+WORKLOADS = {
+    "coarse": COARSE,
+    "fine": replace(COARSE, experts=64, expert_ffn=128, top_k=8),
+    "dense": replace(COARSE, experts=0, expert_ffn=1024, top_k=1),
+    "wide": replace(COARSE, layers=2, hidden=1024, expert_ffn=2048, seq_len=2048, global_batch=2),
+}

@@ -1,0 +1,109 @@
+"""What the executor itself costs, and whether a step's time is in proportion to its tokens and its layers.
+
+python -m benchmarks.scaling [--only executor|growth]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks import ours
+from benchmarks.turns import race
+from benchmarks.workloads import COARSE, WORKLOADS, Step, Workload
+from shardwise.comm.group import Pending
+from shardwise.config.load import changed
+from shardwise.config.run import Train
+from shardwise.data.dataset import Dataset
+from shardwise.model import tape
+from shardwise.optim.store import Store
+from shardwise.optim.update import Updater
+from shardwise.train import executor
+from shardwise.train.launch import launch
+from shardwise.train.rank import Rank
+from shardwise.train.trainer import Trainer
+
+STEPS, WARM_STEPS = 8, 2
+
+
+class Clock:
+    """Adds up the time spent within some functions, counting once where one calls another."""
+
+    def __init__(self, *functions: tuple[Any, str]) -> None:
+        self.seconds, self._depth = 0.0, 0
+        for owner, name in functions:
+            setattr(owner, name, self.timed(getattr(owner, name)))
+
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            self._depth, start = self._depth + 1, time.perf_counter()
+            result = function(*arguments, **options)
+            self._depth -= 1
+            self.seconds += 0 if self._depth else time.perf_counter() - start
+            return result
+
+        return call
+
+
+def executor_share(workload: Workload, layout: str, rank: Rank) -> float:
+    """All the time that goes to running the program but not to segments, their gradients, transfers or the update."""
+    whole = Clock((Trainer, "_execute"))
+    work = Clock((executor, "run_segments"), (tape, "run_backward"), (Store, "finish_grads"), (Updater, "step"))
+    launching = work.timed(executor.Executor._launch)
+    executor.Executor._launch = lambda *arguments: Pending(work.timed(launching(*arguments).wait))
+    run = changed(workload.run(), ours.LAYOUTS[layout](workload))
+    trainer, dataset, shares = Trainer(run, rank.device), Dataset.random(run, STEPS), []
+    for step in range(1, STEPS + 1):
+        whole.seconds = work.seconds = 0
+        trainer.step(step, dataset.step(step, trainer.rows))
+        shares.append(1 - work.seconds / whole.seconds)
+    return median(shares[WARM_STEPS:])
+
+
+def time_executor() -> None:
+    print("| workload | layout | the executor's share of a step |\n|---|---|--:|")
+    for name, layout in (("coarse", "ep2"), ("fine", "ep2"), ("dense", "zero3"), ("dense", "pp2")):
+        work = partial(executor_share, WORKLOADS[name], layout)
+        shares = launch(work, 2, Train(device="cpu"), on_event=lambda event: None)
+        print(f"| {name} | {layout} | {max(shares):.1%} |", flush=True)
+
+
+def resized(workload: Workload, raced: Workload, folder: Path) -> Step:
+    run = changed(workload.run(), {"layout": {"dp": 2, "ep": 2}, "routing": {"force": "balanced"}})
+    trainer, dataset = Trainer(changed(run, {"train": {"micro_batch": 4}}), torch.device("cpu")), Dataset.random(run, 1)
+    return lambda n: trainer.step(n + 1, dataset.step(1, trainer.rows))["loss"].item()
+
+
+def time_growth() -> None:
+    from benchmarks.scaling import resized  # the ranks know it by this name, and not as part of `__main__`
+
+    sizes = {"coarse": COARSE}
+    for times in (3, 10):
+        sizes[f"{times}× the tokens"] = replace(COARSE, global_batch=times * COARSE.global_batch)
+        sizes[f"{times}× the layers"] = replace(COARSE, layers=times * COARSE.layers)
+    results = race({name: partial(resized, each) for name, each in sizes.items()}, COARSE, 4, 1).results
+    print("\n| ep 2, balanced | times the FLOPs | times the time |\n|---|--:|--:|")
+    for name, each in sizes.items():
+        flops = each.flops_per_token * each.tokens_per_step / (COARSE.flops_per_token * COARSE.tokens_per_step)
+        rounds = zip(results["coarse"].tokens_per_second, results[name].tokens_per_second, strict=True)
+        print(f"| {name} | {flops:.1f} | {median(usual / grown for usual, grown in rounds):.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=["executor", "growth"])
+    only = parser.parse_args().only
+    if only != "growth":
+        time_executor()
+    if only != "executor":
+        time_growth()
+
+
+if __name__ == "__main__":
+    main()
