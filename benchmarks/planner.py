@@ -10,18 +10,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS, Workload
+from shardwise.config.load import changed
 
 DEEPSEEK = """
 model.source = "deepseek-v3"
 train = { seq_len = 4096, global_batch = 15360, micro_batch = 1 }
 layout = { dp = 128, pp = 16, ep = 64, schedule = "dualpipe-v", overlap = true }
 """
-STEPS, WARM_STEPS = 14, 4
+STEPS, WARM_STEPS = 10, 2
 
 
 def shardwise(*arguments: object, check: bool = True) -> str:
@@ -50,47 +52,50 @@ def time_answers(folder: Path, tables: list[Path]) -> None:
 
 
 def run_file(folder: Path, workload: Workload) -> Path:
-    sizes = {key: value for key, value in vars(workload).items() if key not in ("seq_len", "global_batch")}
     np.save(folder / "tokens.npy", np.random.default_rng(0).integers(workload.vocab, size=2**16, dtype=np.uint32))
-    run = {
+    changes = {
         "out": str(folder / "out"),
-        "model": {"source": "tiny-moe", **sizes},
-        "routing": {"aux_loss": 0.0},
         "data": {"paths": [str(folder / "tokens.npy")]},
-        "train": {"seq_len": workload.seq_len, "global_batch": workload.global_batch, "steps": STEPS, "device": "cpu"},
+        "train": {"steps": STEPS},
         "checkpoint": {"every": 0},
         "cluster": {"name": str(folder / "cluster.toml")},
     }
-    (folder / "run.json").write_text(json.dumps(run))
+    (folder / "run.json").write_text(changed(workload.run(), changes).model_dump_json())
     return folder / "run.json"
 
 
-def predict_steps(folder: Path) -> None:
-    shardwise("probe", "-o", folder / "cluster.toml")
-    print("\n| workload | layout | predicted, s | measured, s | error |\n|---|---|---|---|---|")
-    for name, workload in WORKLOADS.items():
-        run = run_file(folder, workload)
-        for layout in (["layout.dp=1"], ["layout.dp=2"], ["layout.dp=2", "layout.ep=2"]):
-            predicted = json.loads(shardwise("plan", run, *layout, "--json"))["step_time_s"]
-            shardwise("train", run, *layout, "--fresh")
+def predict_steps(folder: Path, rounds: int) -> None:
+    """The machine's speed drifts, so each round probes it afresh."""
+    seconds: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for _, name in product(range(rounds), ("coarse", "fine")):
+        shardwise("probe", "-o", folder / "cluster.toml")
+        run = run_file(folder, WORKLOADS[name])
+        for layout in ("dp=1", "dp=2", "dp=2 ep=2"):
+            keys = [f"layout.{each}" for each in layout.split()]
+            predicted = json.loads(shardwise("plan", run, *keys, "--json"))["step_time_s"]
+            shardwise("train", run, *keys, "--fresh")
             lines = (folder / "out" / "metrics.jsonl").read_text().splitlines()[WARM_STEPS:]
             measured = statistics.median(json.loads(line)["step_time_s"] for line in lines)
-            shown = " ".join(each.removeprefix("layout.") for each in layout)
-            print(
-                f"| {name} | {shown} | {predicted:.3f} | {measured:.3f} | {predicted / measured - 1:+.0%} |", flush=True
-            )
+            seconds.setdefault((name, layout), []).append((predicted, measured))
+    print("\n| workload | layout | predicted, s | measured, s | median error | each round |\n|---|---|--:|--:|--:|---|")
+    for (name, layout), pairs in seconds.items():
+        predicted, measured = map(statistics.median, zip(*pairs, strict=True))
+        errors = [guess / fact - 1 for guess, fact in pairs]
+        each = ", ".join(f"{error:+.0%}" for error in errors)
+        print(f"| {name} | {layout} | {predicted:.3f} | {measured:.3f} | {statistics.median(errors):+.0%} | {each} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tables", nargs="*", type=Path, default=[], help="of published runs, to time `predict` on")
     parser.add_argument("--only", choices=["answers", "steps"])
+    parser.add_argument("--rounds", type=int, default=3, help="of probing and training (default: %(default)s)")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.only != "steps":
             time_answers(Path(folder), arguments.tables)
         if arguments.only != "answers":
-            predict_steps(Path(folder))
+            predict_steps(Path(folder), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     # Before torch is imported, so that all its threads inherit it: a woken gloo thread then does not preempt compute.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    sys.modules["triton"] = None  # only our tests install it, and a peer that found it would pay for it in memory
     serve(Connection(int(sys.argv[1])))
 
 

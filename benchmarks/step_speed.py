@@ -26,7 +26,7 @@ PAIRS = {
     "sharded weights": ("shardwise zero3", "fsdp2"),
 }
 _DATA_PARALLEL = ("shardwise dp2", "transformers ddp", "transformers ddp compiled")
-_SPARSE = (*_DATA_PARALLEL, *PAIRS["expert parallel"])
+_SPARSE = (*_DATA_PARALLEL, *PAIRS["expert parallel"], "shardwise etp2", "shardwise tp2")
 USUAL = {
     "coarse": (*_SPARSE, "deepspeed ep2"),
     "fine": (*_SPARSE, "deepspeed ep2"),

@@ -52,7 +52,7 @@ def library() -> Library:
         return Library(None, f"they could not be built and loaded ({error}); set SHARDWISE_CACHE to another folder")
     except subprocess.CalledProcessError as error:
         complaint = next((line for line in error.stderr.splitlines() if "error" in line), f"status {error.returncode}")
-        return Library(None, f"{compiler[0]} could not build them ({complaint}); name g++ 8 or later in CXX")
+        return Library(None, f"{compiler[0]} could not build them ({complaint}); name g++ 9 or later in CXX")
 
 
 def processor() -> str:

@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.comm.group import Group
 from shardwise.config.run import Precision
 from shardwise.kernels.attention import Mask, tile_backward, tile_forward
 from shardwise.kernels.device import DTYPES, Mark, abilities, peak_flops
+from shardwise.kernels.mlp import SWIGLU, activate
+from shardwise.kernels.norm import Norm
 from shardwise.kernels.products import add_product, product
+from shardwise.kernels.rows import add_rows, pick
+from shardwise.kernels.weight import Backlog, Weight
 from shardwise.plan.prices import moved
 from shardwise.plan.rates import Operation
 from shardwise.plan.readings import Readings
@@ -131,14 +134,16 @@ def _time_attention(new: Callable[..., Tensor], keys: int) -> tuple[int, int, in
 def _time_stream(device: torch.device, count: int) -> tuple[float, float]:
     """Bytes and seconds of the average kernel in a mix like a step's, from picking rows to adding them back."""
     operands = cycle([torch.randn(3, count // 64, 64, device=device) for _ in range(_turns(4 * count))])
-    order = torch.randperm(count // 64, device=device)
+    order, norm = torch.randperm(count // 64, device=device), Norm(Weight(Backlog()), eps=1e-6)
+    norm.weight.data = torch.ones(64, device=device)
 
     def work() -> None:
-        rows, up, total = next(operands)
-        inner = F.silu(rows.index_select(0, order)).mul_(up)
-        total.index_add_(0, order, inner * inner.sum(1, keepdim=True))
+        rows, stream, total = next(operands)
+        inner = rows.new_empty(len(rows), 32)
+        activate(inner, pick(rows, order), None, SWIGLU, 0.0)
+        add_rows(total, order, norm(rows + stream))
 
-    return 4 * count * 13 / 6, _seconds(device, work) / 6
+    return 4 * count * 11.5 / 5, _seconds(device, work) / 5
 
 
 def _time_collectives(

@@ -63,9 +63,8 @@ bool attend(Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Int causal, fl
         float new_tops[QUERIES];
         for (Int i = 0; i < b.queries; i++) {
           Vec top = all(tops[b.query + i]);
-          along(b.seen_by(i), [&](Int at, int n) ALWAYS {
-            top = at_least(top, only(read(weights.at(i, at)) * scale, n, -INFINITY));
-          });
+          along(b.seen_by(i), [&](Int at, int n)
+                                  ALWAYS { top = at_least(top, only(read(weights.at(i, at)) * scale, n, -INFINITY)); });
           new_tops[i] = largest(top);
         }
         for (Int i = 0, query = b.query; i < b.queries; i++, query++) {
@@ -96,7 +95,8 @@ bool attend_backward(Tensor d_q, Tensor d_k, Tensor d_v, Tensor d_out, Tensor q,
   Int heads = k.size[1], length = q.size[2], width = q.width(), group = q.size[1] / heads;
   for_each(q.size[0] * heads, q.size[0] * q.size[1] * length * k.size[2], [=](Int map) {
     Int batch = map / heads, head = map % heads;
-    Buffer keys_turned = panels_for(width, KEYS), values_turned = panels_for(width, KEYS), keys = panels_for(KEYS, width);
+    Buffer keys_turned = panels_for(width, KEYS), values_turned = panels_for(width, KEYS),
+           keys = panels_for(KEYS, width);
     Buffer right = panels_for(QUERIES, width), scores(2 * QUERIES * PITCH), sums(2 * KEYS * width);
     Matrix weights{scores + 0, PITCH, 1}, d_scores = weights.from(QUERIES, 0);
     Matrix d_keys{sums + 0, width, 1}, d_values = d_keys.from(KEYS, 0);
@@ -124,8 +124,9 @@ bool attend_backward(Tensor d_q, Tensor d_k, Tensor d_v, Tensor d_out, Tensor q,
             float level = *own(lse).at(i, 0), common = alongs[member * length + b.query + i];
             rewrite(row, b.seen_by(i), b.keys,
                     [=](Int at, int n) ALWAYS { return only(exponential(read(row + at) * scale - level), n); });
-            rewrite(d_row, b.seen_by(i), b.keys,
-                    [=](Int at, int n) ALWAYS { return only((read(d_row + at) - common) * read(row + at) * scale, n); });
+            rewrite(d_row, b.seen_by(i), b.keys, [=](Int at, int n) ALWAYS {
+              return only((read(d_row + at) - common) * read(row + at) * scale, n);
+            });
           }
           multiply_packed(own(d_q), d_scores, keys + 0, count, {b.queries, width, b.keys}, key > 0);
           pack(own(d_out), b.queries, width, right + 0);

@@ -37,8 +37,8 @@ bool stack_forward(Tensor out, Tensor wide, Tensor inner, Tensor x, Tensor row, 
     product(Matrix::of(own_wide), run.picked(x, row), run.of(up).transposed(), {run.count, wide.width(), hidden}, false,
             run.weights(down));
     activate(run.room(inner), own_wide, run.own(gate), kind, limit);
-    product(run.picked(out, row), Matrix::of(inner), run.of(down).transposed(), {run.count, hidden, inner.width()}, true,
-            run.weights(up, 1));
+    product(run.picked(out, row), Matrix::of(inner), run.of(down).transposed(), {run.count, hidden, inner.width()},
+            true, run.weights(up, 1));
   }
   return true;
 }
@@ -57,10 +57,12 @@ bool stack_backward(Tensor d_x, Tensor d_gate, Tensor d_up, Tensor d_down, Tenso
     product(Matrix::of(inner), d_rows, run.of(down), {run.count, narrow, hidden}, false, run.weights(up));
     activate_backward(run.room(d_wide), run.own(d_gate), run.room(inner), run.own(wide), run.own(gate), kind, limit);
     product(run.of(d_down), d_rows.transposed(), Matrix::of(inner), {hidden, narrow, run.count}, add);
-    product(run.picked(d_x, row), Matrix::of(d_wide), run.of(up), {run.count, hidden, width}, true, run.weights(down, 1));
+    product(run.picked(d_x, row), Matrix::of(d_wide), run.of(up), {run.count, hidden, width}, true,
+            run.weights(down, 1));
     Coming next_wide{wide.floats() + (run.start + run.count) * width, nullptr};
     next_wide.end = expert + 1 < up.size[0] ? wide.floats() + ends.index(expert + 1) * width : next_wide.first;
-    product(run.of(d_up), Matrix::of(d_wide).transposed(), run.picked(x, row), {width, hidden, run.count}, add, next_wide);
+    product(run.of(d_up), Matrix::of(d_wide).transposed(), run.picked(x, row), {width, hidden, run.count}, add,
+            next_wide);
   }
   return true;
 }

@@ -76,8 +76,12 @@ INLINE Vec at_most(Vec v, Vec high) { return v > high ? high : v; }
 
 INLINE Vec absolute(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
 INLINE Vec first_lanes(Vec v, int count, float rest = 0) { return numbered(Places{}) < count ? v : all(rest); }
-INLINE float sum(Vec v) { return folded(v, [](Vec a, Vec b) { return a + b; }); }
-INLINE float largest(Vec v) { return folded(v, [](Vec a, Vec b) { return at_least(a, b); }); }
+INLINE float sum(Vec v) {
+  return folded(v, [](Vec a, Vec b) { return a + b; });
+}
+INLINE float largest(Vec v) {
+  return folded(v, [](Vec a, Vec b) { return at_least(a, b); });
+}
 
 // As 2^n · e^r, with |r| at most half of ln 2. It is 0 below e^-87, and stops growing at e^88.
 INLINE Vec exponential(Vec x) {

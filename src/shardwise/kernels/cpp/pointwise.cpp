@@ -1,4 +1,4 @@
-// The twins of the functions marked `@fused`, where their maths is explained. A row is visited while it is in the L1 cache.
+// The twins of the functions marked `@fused`, where their maths is explained.
 
 #include "pointwise.h"
 
@@ -145,9 +145,8 @@ bool rotate(Tensor out, Tensor x, Tensor cos, Tensor sin, Int first, Int interle
     Row cosines = cos.at(start(cos)), sines = sin.at(start(sin));
     for (Int head = 0, source = start(x), target = start(out); head < heads; head++) {
       Row from = x.at(source + head * x.stride[2]), to = out.at(target + head * out.stride[2]);
-      auto turn = [=](Int at, int n, Vec own, Vec partner) ALWAYS {
-        to.set(first + at, n, own * cosines.get(at, n) + sign * partner * sines.get(at, n));
-      };
+      auto turn = [=](Int at, int n, Vec own, Vec partner)
+                      ALWAYS { to.set(first + at, n, own * cosines.get(at, n) + sign * partner * sines.get(at, n)); };
       if (turning < width) std::memcpy(to.data, from.data, width * from.bytes());
       along(interleaved ? turning : half, [=](Int at, int n) ALWAYS {
         Vec own = from.get(first + at, n);
@@ -167,7 +166,8 @@ bool log_sum_exp(Tensor lse, Tensor logits) {
   Int rows = logits.size[0], width = logits.width();
   for_each(rows, rows * width, [=](Int i) {
     Row row = logits.row(i);
-    auto get = [=](Int at, int n) ALWAYS { return n < LANES ? first_lanes(row.get(at, n), n, -INFINITY) : row.get(at, n); };
+    auto get = [=](Int at, int n)
+                   ALWAYS { return n < LANES ? first_lanes(row.get(at, n), n, -INFINITY) : row.get(at, n); };
     Vec tops = all(-INFINITY), total = {}, lost = {};
     along(width, [&](Int at, int n) ALWAYS { tops = at_least(tops, get(at, n)); });
     float top = largest(tops);

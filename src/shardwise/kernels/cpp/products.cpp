@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int ROWS = 6, LINE = 16;                         // of a tile; floats in a line of the cache
+constexpr int ROWS = 6, LINE = 16;                        // of a tile; floats in a line of the cache
 constexpr Int DEPTH = 256, STRIP = 16 * ROWS, PITCH = 8;  // of a block of B; rows of A packed at once, and their room
 constexpr int FETCHED = LANES / 4;                        // floats of what is coming, in each step along the inner size
 const Int BREADTH = sysconf(_SC_LEVEL2_CACHE_SIZE) >= 1 << 20 ? 512 : 256;
@@ -14,7 +14,7 @@ const Int BREADTH = sysconf(_SC_LEVEL2_CACHE_SIZE) >= 1 << 20 ? 512 : 256;
 struct Tile {
   const float* a[ROWS];
   float* c[ROWS];
-  Int step;                       // along a row of A
+  Int step;                             // along a row of A
   const float *b, *later, *much_later;  // the last two are fetched meanwhile
   Int rows, first, columns, inner;
   bool add;
@@ -88,9 +88,12 @@ void pack_strip(Matrix a, Int rows, Int inner, float* packed) {
     float* to = packed + k * PITCH;
     for (Int i = 0; i < rows; i += LINE) __builtin_prefetch(later + i);
     for (Int i = 0; i < rows; i += ROWS, to += (inner + 2) * PITCH) {
-      if (i + PITCH <= rows) std::memcpy(to, from + i, 4 * PITCH);
-      else if (i + ROWS <= rows) std::memcpy(to, from + i, 4 * ROWS);
-      else for (Int r = 0; r < rows - i; r++) to[r] = from[i + r];
+      if (i + PITCH <= rows)
+        std::memcpy(to, from + i, 4 * PITCH);
+      else if (i + ROWS <= rows)
+        std::memcpy(to, from + i, 4 * ROWS);
+      else
+        for (Int r = 0; r < rows - i; r++) to[r] = from[i + r];
     }
   }
 }

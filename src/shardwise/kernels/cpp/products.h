@@ -12,7 +12,7 @@ struct Matrix {
   Int down, across;
   const Int *rows = nullptr, *columns = nullptr;  // picks these of the rows or columns in memory
 
-  static Matrix of(Tensor t) { return {t.floats(), t.stride[t.dims - 2], t.stride[t.dims - 1]}; }
+  static Matrix of(Tensor t) { return {t.floats(), t.stride[0], t.width() > 1 ? t.stride[1] : 1}; }
   float* at(Int i, Int j) const { return data + (rows ? rows[i] : i) * down + (columns ? columns[j] : j) * across; }
   Matrix picking(const Int* some) const { return {data, down, across, some}; }
   Matrix transposed() const { return {data, across, down, columns, rows}; }

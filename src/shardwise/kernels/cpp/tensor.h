@@ -120,7 +120,7 @@ bool call(bool (*kernel)(Parameters...), Arguments arguments) {
 
 // A kernel has the name and parameters of its twin in Python. It answers false, having done nothing, to tensors that
 // it cannot take.
-#define EXPORT(kernel) \
+#define EXPORT(kernel)                                                                                              \
   extern "C" __attribute__((visibility("default"))) bool shardwise_##kernel(const Int* whole, const double* real) { \
-    return call(kernel, {whole, real}); \
+    return call(kernel, {whole, real});                                                                             \
   }
