@@ -9,7 +9,7 @@ from shardwise.config.run import Run
 from shardwise.errors import InputError
 from shardwise.plan.machine import GIB
 from shardwise.plan.planner import plan
-from shardwise.plan.published.setting import batch, degrees, flag, sheet_name, size
+from shardwise.plan.published.cells import batch, degrees, flag, sheet_name, size
 from shardwise.plan.table import Row
 from shardwise.program.schedules import SCHEDULES
 

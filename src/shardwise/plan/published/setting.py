@@ -7,23 +7,20 @@ import math
 import re
 from typing import NamedTuple
 
-from shardwise.errors import InputError, either
-from shardwise.plan.machine import SHEETS, node_size
+from shardwise.errors import InputError
+from shardwise.plan.machine import SHEETS, Sheet, node_size
+from shardwise.plan.published.cells import batch, choice, degrees, flag, sheet_name, size
 from shardwise.plan.published.profiles import PROFILES, Profile, profile_name
 from shardwise.plan.rates import Number
 from shardwise.plan.table import Row
 
 NEEDED = ("layers", "hidden", "seq_len")
-MOST_LAYERS = 4096
-MOST = 2**24  # of any other size
 VOCABULARY = 50_257
 PRECISIONS = ("fp16", "bf16", "amp_bf16", "amp_fp16", "fp8", "fp8-cs", "amp_fp8", "mxfp8", "fp8-mx")
 SCHEDULES = ("1f1b", "interleaved", "gpipe", "zb-1p", "zb-2p")
 RECOMPUTATIONS = ("none", "full", "selective", "selective:norm+act")
-_NEAREST_CHIP = {"a800": "a100", "h800": "h100", "gh200": "h200", "b300": "b200", "gb300": "gb200"}
-# Other names, by how they begin, and the nearest thing that is modelled.
-_NEAREST = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "selective:": "selective:norm+act"}
-_NEAREST |= {"zb": "zb-1p", "zero-bubble": "zb-1p", "dualpipe": "zb-2p"}
+
+Fields = dict[str, Number]  # some of those of a `Setting`
 
 
 class Setting(NamedTuple):
@@ -92,144 +89,127 @@ class Reading(NamedTuple):
     setting: Setting
 
 
-def size(row: Row, column: str, default: int | None = None, least: int = 1) -> int:
-    value = row.whole(column)
-    if value is None or (value == 0 and least and default is not None and column not in ("dp", "tp", "pp", "cp")):
-        value = default
-    most = MOST_LAYERS if column in ("layers", "pp") else MOST
-    if value is None or not least <= value <= most:
-        shown = "is empty" if value is None else f"= {value}"
-        raise InputError(f"{row}: {column} {shown}; give a whole number from {least} to {most:,}")
-    return value
-
-
-def flag(row: Row, column: str, default: bool) -> bool:
-    words = {"": default} | dict.fromkeys(("true", "yes"), True) | dict.fromkeys(("false", "no"), False)
-    text = row.text(column).lower()
-    return words[text] if text in words else bool(row.number(column))
-
-
-def choice(row: Row, column: str, known: tuple[str, ...]) -> str:
-    text = row.text(column).lower() or known[0]
-    nearest = text if text in known else next((to for start, to in _NEAREST.items() if text.startswith(start)), text)
-    if nearest not in known:
-        raise InputError(f"{row}: {column} = {text!r} is unknown; use {either(known)}")
-    return nearest
-
-
-def sheet_name(row: Row, year_2020: bool = False) -> str:
-    text = row.text("gpu").lower()
-    found = re.search(r"g?[vahb]\d00", text)
-    name = _NEAREST_CHIP.get(found[0], found[0]) if found else text
-    if name not in SHEETS:
-        raise InputError(f"{row}: gpu = {row.text('gpu')!r} is unknown; use {either(map(str.upper, SHEETS))}")
-    small = (row.number("gpu_mem_gb") or (40 if year_2020 or "40" in text else 80)) < 60
-    return "a100-40gb" if name == "a100" and small else name
-
-
-def degrees(row: Row) -> tuple[int, int, int, int]:
-    """dp, tp, pp and cp."""
-    tp, pp, cp = (size(row, name, 1) for name in ("tp", "pp", "cp"))
-    gpus = size(row, "gpus", size(row, "dp", 1) * tp * pp * cp)
-    if (dp := size(row, "dp", max(1, gpus // (tp * pp * cp)))) * tp * pp * cp != gpus:
-        raise InputError(f"{row}: gpus = {gpus} is not dp × tp × pp × cp = {dp * tp * pp * cp}; mend one of them")
-    return dp, tp, pp, cp
-
-
-def batch(row: Row, dp: int) -> tuple[int, float]:
-    """Sequences in a micro-batch, and micro-batches in a step."""
-    total, given = size(row, "global_batch", 0, least=0), size(row, "grad_acc", 1)
-    each = size(row, "micro_batch", max(1, total // (dp * given)))
-    if 0 < total < dp * each:
-        raise InputError(f"{row}: global_batch = {total} is less than dp × micro_batch = {dp * each}; mend one of them")
-    return each, total / (dp * each) if total else given
-
-
 def read_setting(row: Row) -> Reading:
     name = profile_name(row.text("framework"), row.text("version"), "b200" in row.text("gpu").lower())
     profile, options = PROFILES[name], {each.strip() for each in row.text("options").lower().split(";")}
     sheet = SHEETS[sheet_name(row, name == "megatron-2020")]
-    dp, tp, pp, cp = degrees(row)
+    hardware, model = _hardware(row, sheet), _model(row)
+    layout = _layout(row, profile) | _pipeline(row, profile, options, model)
+    software = _software(row, profile, options, sheet)
+    return Reading(name, sheet.chip, Setting(**hardware, **model, **layout, **software))
+
+
+def _at_most(row: Row, column: str, most: int) -> None:
+    if size(row, column, 0, least=0) > most:
+        raise InputError(f"{row}: {column} = {row.text(column)} cannot be; give at most {most}")
+
+
+def _experts(row: Row) -> int:
+    return size(row, "experts", 0, least=0)
+
+
+def _hardware(row: Row, sheet: Sheet) -> Fields:
     node = sheet.gpus_per_node if sheet.chip == "gb200" else size(row, "gpus_per_node", sheet.gpus_per_node)
-    layers, hidden, chunks = size(row, "layers"), size(row, "hidden"), size(row, "vpp", 1) if pp > 1 else 1
-    heads, experts = size(row, "heads", max(1, hidden // 128)), size(row, "experts", 0, least=0)
-    ffn, width = size(row, "ffn", 4 * hidden), size(row, "head_dim", max(1, hidden // heads))
-    kv_rank = size(row, "kv_lora_rank", 512) if row.text("attention").lower() == "mla" else 0
-    dense = min(layers, size(row, "dense_layers", 0, least=0)) if experts else layers
-    gated, vocab = flag(row, "gated_mlp", False), size(row, "vocab", VOCABULARY)
-    head_worth = vocab / (4 * heads * width + 3 * ffn) if profile.stages_by_parameters else None
-    counts = _stage_layers(layers, pp, chunks, head_worth, "embedding_counted_as_layer" in options)
-    precision, schedule = choice(row, "precision", PRECISIONS), choice(row, "pipeline_schedule", SCHEDULES)
+    if (gigabytes := row.number("gpu_mem_gb") or sheet.memory_gib) < 0:
+        raise InputError(f"{row}: gpu_mem_gb = {row.text('gpu_mem_gb')} cannot be; give a positive number")
+    return {
+        "tflops": sheet.tflops,
+        "memory_gib": sheet.memory_gib if abs(gigabytes / sheet.memory_gib - 1) < 0.1 else gigabytes * 0.99,
+        "memory_gb_s": sheet.memory_gb_s,
+        "node": node_size(node, math.prod(degrees(row))),
+        "link_gb_s": sheet.link_gb_s,
+        "network_gb_s": _network_gb_s(row.text("interconnect"), min(node, 16)) or sheet.network_gb_s,
+    }
+
+
+def _model(row: Row) -> Fields:
+    layers, hidden, experts = size(row, "layers"), size(row, "hidden"), _experts(row)
+    heads, ffn = size(row, "heads", max(1, hidden // 128)), size(row, "ffn", 4 * hidden)
+    width, latent = size(row, "head_dim", max(1, hidden // heads)), row.text("attention").lower() == "mla"
+    gated = flag(row, "gated_mlp", False)
+    if experts:
+        _at_most(row, "top_k", experts)
+    return {
+        "layers": layers,
+        "dense_layers": min(layers, size(row, "dense_layers", 0, least=0)) if experts else layers,
+        "hidden": hidden,
+        "ffn": ffn,
+        "heads": heads,
+        "kv_heads": heads if latent else size(row, "kv_heads", heads),
+        "key_width": width + (size(row, "qk_rope_dim", 64) if latent else 0),
+        "value_width": width,
+        "q_rank": size(row, "q_lora_rank", 0, least=0) if latent else 0,
+        "kv_rank": size(row, "kv_lora_rank", 512) if latent else 0,
+        "vocab": size(row, "vocab", VOCABULARY),
+        "gated": gated,
+        "tied": flag(row, "tied_embeddings", not gated),
+        "experts": max(1, experts),
+        "top_k": size(row, "top_k", 2),
+        "expert_ffn": size(row, "expert_ffn", ffn),
+        "shared_ffn": size(row, "shared_expert_ffn", 0, least=0),
+    }
+
+
+def _layout(row: Row, profile: Profile) -> Fields:
+    dp, tp, pp, cp = degrees(row)
+    micro_batch, microbatches = batch(row, dp)
+    _at_most(row, "zero_stage", 3)
+    if _experts(row):
+        _at_most(row, "ep", dp * tp * cp)
+    return {
+        "seq_len": size(row, "seq_len"),
+        "micro_batch": micro_batch,
+        "microbatches": microbatches,
+        "dp": dp,
+        "tp": tp,
+        "pp": pp,
+        "cp": cp,
+        "ep": size(row, "ep", 1) if _experts(row) else 1,
+        "etp": tp if profile.splits_experts else 1,
+        "zero": size(row, "zero_stage", profile.zero, least=0),
+    }
+
+
+def _pipeline(row: Row, profile: Profile, options: set[str], model: Fields) -> Fields:
+    dp, _, pp, _ = degrees(row)
+    chunks, schedule = size(row, "vpp", 1) if pp > 1 else 1, choice(row, "pipeline_schedule", SCHEDULES)
+    layer_width = 4 * model["heads"] * model["value_width"] + 3 * model["ffn"]
+    head_worth = model["vocab"] / layer_width if profile.stages_by_parameters else None
+    counts = _stage_layers(model["layers"], pp, chunks, head_worth, "embedding_counted_as_layer" in options)
+    dense = [min(model["dense_layers"], each) for each in counts]
+    return {
+        "chunks": chunks,
+        "stage_layers": counts,
+        "stage_dense": [dense[0], 0, 0] if pp > 1 and _experts(row) else dense,
+        "in_flight": _in_flight(schedule, pp, chunks, batch(row, dp)[1]),
+        "deferring": {"zb-1p": 1, "zb-2p": 2}.get(schedule, 0),
+    }
+
+
+def _software(row: Row, profile: Profile, options: set[str], sheet: Sheet) -> Fields:
+    precision, recompute = choice(row, "precision", PRECISIONS), choice(row, "recompute", RECOMPUTATIONS)
     if "fp8" in precision and not sheet.fp8:
         raise InputError(f"{row}: {row.text('gpu')} has no fp8; use precision = bf16 or fp16")
-    recompute, (micro_batch, microbatches) = choice(row, "recompute", RECOMPUTATIONS), batch(row, dp)
-    gigabytes, serial = row.number("gpu_mem_gb"), "no_comm_overlap" in options
-    limits = {"top_k": experts, "ep": experts and dp * tp * cp, "zero_stage": 3}
-    for column, most in limits.items():
-        if most and size(row, column, 0, least=0) > most:
-            raise InputError(f"{row}: {column} = {row.text(column)} cannot be; give at most {most}")
-    if (gigabytes or 0) < 0:
-        raise InputError(f"{row}: gpu_mem_gb = {row.text('gpu_mem_gb')} cannot be; give a positive number")
-    setting = Setting(
-        tflops=sheet.tflops,
-        memory_gib=sheet.memory_gib
-        if not gigabytes or abs(gigabytes / sheet.memory_gib - 1) < 0.1
-        else gigabytes * 0.99,
-        memory_gb_s=sheet.memory_gb_s,
-        node=node_size(node, dp * tp * pp * cp),
-        link_gb_s=sheet.link_gb_s,
-        network_gb_s=_network_gb_s(row.text("interconnect"), min(node, 16)) or sheet.network_gb_s,
-        layers=layers,
-        dense_layers=dense,
-        hidden=hidden,
-        ffn=ffn,
-        heads=heads,
-        kv_heads=heads if kv_rank else size(row, "kv_heads", heads),
-        key_width=width + (size(row, "qk_rope_dim", 64) if kv_rank else 0),
-        value_width=width,
-        q_rank=size(row, "q_lora_rank", 0, least=0) if kv_rank else 0,
-        kv_rank=kv_rank,
-        vocab=vocab,
-        gated=gated,
-        tied=flag(row, "tied_embeddings", not gated),
-        experts=max(1, experts),
-        top_k=size(row, "top_k", 2),
-        expert_ffn=size(row, "expert_ffn", ffn),
-        shared_ffn=size(row, "shared_expert_ffn", 0, least=0),
-        seq_len=size(row, "seq_len"),
-        micro_batch=micro_batch,
-        microbatches=microbatches,
-        dp=dp,
-        tp=tp,
-        pp=pp,
-        cp=cp,
-        ep=size(row, "ep", 1) if experts else 1,
-        etp=tp if profile.splits_experts else 1,
-        chunks=chunks,
-        zero=size(row, "zero_stage", profile.zero, least=0),
-        stage_layers=counts,
-        stage_dense=[min(dense, each) * (pp == 1 or not experts or not place) for place, each in enumerate(counts)],
-        fp8=("fp8" in precision) * (1.5 if "mx" in precision else 1),
-        full=recompute == "full",
-        selective=recompute == "selective",
-        pointwise=recompute == "selective:norm+act",
-        in_flight=_in_flight(schedule, pp, chunks, microbatches),
-        deferring={"zb-1p": 1, "zb-2p": 2}.get(schedule, 0),
-        sequence_parallel=flag(row, "sequence_parallel", profile.sequence_parallel),
-        flash=flag(row, "flash_attention", profile.flash and sheet.chip != "v100"),
-        dropout=profile.dropout,
-        graphs=profile.graphs,
-        keeps_gathered=profile.keeps_gathered,
-        fused_loss=profile.fused_loss or "fused_ce" in options,
-        fused_accumulation=profile.fused_accumulation,
-        gradient_bytes=_gradient_bytes(profile, options),
-        overlaps_tensor=(profile.overlaps_tensor or "tp_comm_overlap" in options) and not serial,
-        overlaps_experts="ep_1f1b_overlap" in options,
-        overlaps_data=not serial,
-        deepep=row.text("moe_dispatcher").lower() in ("deepep", "hybridep"),
-        context_all_to_all="cp_a2a" in options,
-    )
-    return Reading(name, sheet.chip, setting)
+    serial = "no_comm_overlap" in options
+    return {
+        "fp8": ("fp8" in precision) * (1.5 if "mx" in precision else 1),
+        "full": recompute == "full",
+        "selective": recompute == "selective",
+        "pointwise": recompute == "selective:norm+act",
+        "sequence_parallel": flag(row, "sequence_parallel", profile.sequence_parallel),
+        "flash": flag(row, "flash_attention", profile.flash and sheet.chip != "v100"),
+        "dropout": profile.dropout,
+        "graphs": profile.graphs,
+        "keeps_gathered": profile.keeps_gathered,
+        "fused_loss": profile.fused_loss or "fused_ce" in options,
+        "fused_accumulation": profile.fused_accumulation,
+        "gradient_bytes": _gradient_bytes(profile, options),
+        "overlaps_tensor": (profile.overlaps_tensor or "tp_comm_overlap" in options) and not serial,
+        "overlaps_experts": "ep_1f1b_overlap" in options,
+        "overlaps_data": not serial,
+        "deepep": row.text("moe_dispatcher").lower() in ("deepep", "hybridep"),
+        "context_all_to_all": "cp_a2a" in options,
+    }
 
 
 def _gradient_bytes(profile: Profile, options: set[str]) -> int:
