@@ -1,6 +1,5 @@
 """Finds the files of a Hugging Face tokenizer, and gathers what they say between them."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from shardwise.config.files import read_table, read_text, user_path
+from shardwise.config.hub import download, is_hub_id
 from shardwise.config.presets import MODELS
 from shardwise.errors import InputError
 
@@ -31,7 +31,7 @@ def find_named(name: str) -> Path:
     if path.is_file():
         return path
     if not (name and path.is_dir()):
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".json"):
+        if not is_hub_id(name):
             raise InputError(
                 f"there is no tokenizer {name!r}; give a {MAIN}, a folder that holds one, a hub id (owner/name) "
                 "or bytes"
@@ -89,18 +89,7 @@ def _find_in(folder: Path, name: str) -> Path | None:
 
 
 def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(repository, allow_patterns=[MAIN, TEMPLATE, *_TABLES]))
-    except Exception as error:  # the hub's client raises its own errors, and those of its HTTP library
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise InputError(
-            f"the tokenizer {repository!r} is not a folder here, and the hub did not give it ({reason}); "
-            "check the name, or run `hf auth login` for a gated model"
-        ) from None
+    return download(repository, [MAIN, TEMPLATE, *_TABLES], f"the tokenizer {repository!r}")
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
