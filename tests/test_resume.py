@@ -31,7 +31,7 @@ from shardwise.checkpoint.reader import kept_steps, open_checkpoint
 from shardwise.checkpoint.shelf import Shelf
 from shardwise.config.load import load_run
 from shardwise.data.dataset import Dataset
-from shardwise.train import loop, saver
+from shardwise.train import loop, runner, saver
 from shardwise.train.ballot import Ballot
 from shardwise.train.trainer import Trainer
 
@@ -82,6 +82,15 @@ def test_another_layout_goes_on_with_the_same_moments_even_of_a_tied_weight(layo
     ours, reference = state(), state("alone")
     assert ("optimizer.square", "embed") in reference
     assert max(distance(ours[key], reference[key]) for key in reference if reference[key].any()) < 1e-4
+
+
+def test_a_resume_draws_no_fresh_weights():
+    def forbid_drawing(rank):
+        runner.initial_values = None
+
+    train("train.stop_at=1")
+    train("train.stop_at=2", meddle=forbid_drawing)
+    assert try_train("out=afresh", meddle=forbid_drawing).status == 1
 
 
 def test_the_samples_go_on_through_later_epochs_at_another_data_parallel_size():

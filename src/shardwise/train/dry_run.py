@@ -1,21 +1,19 @@
 """A dry run: the trainer's own step for one rank of a job of any size, on `meta`, with the real device's kernels."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from shardwise.comm.phantom import playing
 from shardwise.config.load import changed
 from shardwise.config.run import Run
-from shardwise.config.shards import Shard
 from shardwise.data.dataset import Samples
 from shardwise.errors import InputError
 from shardwise.kernels.device import imitating
 from shardwise.plan.workload import Workload
 from shardwise.program.actions import Action
-from shardwise.train.runner import Runner, Source
+from shardwise.train.runner import blank
 from shardwise.train.shapes_only import META, Count, ShapesOnly
 from shardwise.train.trainer import Trainer
 
@@ -43,7 +41,7 @@ def dry_run(run: Run, rank: int, on_action: Callable[[int, int], None] = lambda 
         raise InputError(f"there is no rank {rank} in a job of {run.layout.ranks:,}; use 0 to {run.layout.ranks - 1}")
     able = Workload(run).machine.abilities
     with imitating(able), playing(rank, able.cpu) as role, ShapesOnly(not able.cpu), Count(META) as count:
-        trainer = _DryTrainer(run, META)
+        trainer = Trainer(run, META, blank)
         resting, total = count.live, len(trainer.program.actions[trainer.mesh.coordinates.pp])
         moved: list[dict[str, int]] = []
 
@@ -57,17 +55,3 @@ def dry_run(run: Run, rank: int, on_action: Callable[[int, int], None] = lambda 
         ids = np.zeros((len(trainer.rows), run.train.seq_len), dtype=np.int64)
         trainer.step(1, Samples(ids, ids, np.ones_like(ids, dtype=np.bool_), ids if run.data.document_masks else None))
     return Counted(resting, count.peak, count.flops, moved[-1])
-
-
-class _Unfilled(Runner):
-    """Comes between `Trainer` and `Runner`, so that no weights are drawn."""
-
-    def __init__(self, run: Run, device: torch.device, source: Source, *args: Any, **kwargs: Any) -> None:
-        def nothing(shard: Shard) -> torch.Tensor:
-            return torch.empty((), device=device)
-
-        super().__init__(run, device, nothing, *args, **kwargs)
-
-
-class _DryTrainer(Trainer, _Unfilled):
-    """The real trainer, with no weights drawn."""

@@ -18,6 +18,7 @@ from shardwise.train.meter import Meter
 from shardwise.train.rank import Rank
 from shardwise.train.recorder import Recorder
 from shardwise.train.resume import Origin, take_up
+from shardwise.train.runner import blank
 from shardwise.train.sample import write_sample
 from shardwise.train.saver import Saver
 from shardwise.train.sinks import Sink, open_sinks
@@ -30,7 +31,8 @@ def train(run: Run, start: Start, pretrained: Path | None, rank: Rank) -> Ended:
     folder, leads = RunFolder(run.out), rank.index == 0
     if run.checkpoint.enabled:
         _check_shared(folder, start.attempt, rank.index, run.watch.silence)
-    trainer, dataset = Trainer(paced(run, start.surplus_tokens), rank.device, pretrained), Dataset(run)
+    trainer = Trainer(paced(run, start.surplus_tokens), rank.device, blank if start.source else pretrained)
+    dataset = Dataset(run)
     origin = take_up(run, start, trainer, dataset, rank)
     rank.pulse.doing("start-up", slow=True)
     if leads:

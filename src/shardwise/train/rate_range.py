@@ -26,10 +26,11 @@ class Point(NamedTuple):
 def try_rates(run: Run, weights: Saved | Path | None, rank: "Rank") -> None:
     from shardwise.kernels.device import describe
     from shardwise.optim.schedule import learning_rate
+    from shardwise.train.runner import blank
     from shardwise.train.state import restore
     from shardwise.train.trainer import Trainer
 
-    trainer = Trainer(run, rank.device, None if isinstance(weights, Saved) else weights)
+    trainer = Trainer(run, rank.device, blank if isinstance(weights, Saved) else weights)
     if isinstance(weights, Saved):
         restore(trainer, weights, run.checkpoint.branch_optimizer)
     if rank.index == 0:

@@ -42,6 +42,11 @@ def first_weights(run: Run, pretrained: Path | None) -> Source:
     return partial(Pretrained(pretrained, run).read, fresh=fresh) if pretrained else fresh
 
 
+def blank(shard: Shard) -> Tensor:
+    """The source for weights whose values do not matter, such as those that a checkpoint is about to replace."""
+    return torch.zeros(())
+
+
 class Runner:
     def __init__(self, run: Run, device: torch.device, source: Source, trains: bool = False) -> None:
         self.run, self.precision = run, choose_precision(run.train, device)

@@ -13,12 +13,14 @@ from shardwise.optim.schedule import learning_rate
 from shardwise.optim.update import Updater
 from shardwise.program.lower import lower
 from shardwise.train.executor import Executor
-from shardwise.train.runner import Runner, first_weights
+from shardwise.train.runner import Runner, Source, first_weights
 
 
 class Trainer(Runner):
-    def __init__(self, run: Run, device: torch.device, pretrained: Path | None = None) -> None:
-        super().__init__(run, device, first_weights(run, pretrained), trains=True)
+    def __init__(self, run: Run, device: torch.device, pretrained: Source | Path | None = None) -> None:
+        """Starts from what a source gives, from a Hugging Face folder, or else from fresh weights."""
+        source = pretrained if callable(pretrained) else first_weights(run, pretrained)
+        super().__init__(run, device, source, trains=True)
         self.program = lower(run)
         holds_copy = self.mesh.coordinates.pp in self.program.holders("embed")[1:]
         self.updater = Updater(run, self.store, self.mesh, copies=["embed"] if holds_copy else [])

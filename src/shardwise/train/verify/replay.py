@@ -13,6 +13,7 @@ from shardwise.kernels.device import describe
 from shardwise.program.actions import Action, Backward, Forward, Update
 from shardwise.train.executor import Executor
 from shardwise.train.rank import Rank
+from shardwise.train.runner import blank
 from shardwise.train.state import restore
 from shardwise.train.trainer import Trainer
 from shardwise.train.verify.collect import assemble, gather_shards
@@ -23,9 +24,9 @@ from shardwise.train.verify.report import Replayed, Report, Suspect
 
 def replay(run: Run, pretrained: Path | None, suspect: Suspect, rank: Rank) -> Replayed | None:
     """The first rank gives the result."""
-    trainer, dataset, saved = Trainer(run, rank.device, pretrained), Dataset(run), suspect.saved
-    if saved:
-        restore(trainer, saved, suspect.with_optimizer)
+    trainer, dataset = Trainer(run, rank.device, blank if suspect.saved else pretrained), Dataset(run)
+    if suspect.saved:
+        restore(trainer, suspect.saved, suspect.with_optimizer)
     dataset.resume(suspect.after, suspect.position)
     trainer.before_action = rank.pulse.doing
     for step in range(suspect.after + 1, suspect.step):
