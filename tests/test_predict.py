@@ -13,7 +13,7 @@ from shardwise.errors import InputError
 from shardwise.plan.machine import fitted
 from shardwise.plan.planner import plan
 from shardwise.plan.published.predict import Measured, Score, predict
-from shardwise.plan.published.profiles import MOST_FITTED, PROFILES
+from shardwise.plan.published.profiles import MOST_FITTED, PRIORS, PROFILES, numbers_of, owner
 from shardwise.plan.published.setting import NEEDED
 from shardwise.plan.table import read_rows
 
@@ -73,12 +73,13 @@ def test_what_should_be_faster_is(change):
         ("precision", "fp8_cs", "fp8"),
         ("gpu", "GB300", "GB200"),
         ("pipeline_schedule", "zb-v", "zb-1p"),
-        ("version", "2021", "2021-04"),
+        *(("version", each, "2021-04") for each in ("2021", "12/04/2021", "12 Apr 2021", "44298")),
+        ("gpu_mem_gb", "94 GB", "94"),
     ],
 )
 def test_another_name_is_taken_for_the_nearest_that_is_modelled(column, other, known):
     first, second = predict(table(ROW | {column: other}, ROW | {column: known}))
-    assert first.step_time_s == second.step_time_s
+    assert first == second
 
 
 def test_no_profile_or_chip_has_more_fitted_numbers_than_allowed():
@@ -86,6 +87,12 @@ def test_no_profile_or_chip_has_more_fitted_numbers_than_allowed():
     assert {name: set(each) for name, each in fitted()["profiles"].items()} == {
         name: set(each.fits) for name, each in PROFILES.items() if each.fits
     }
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_the_limit_holds_with_the_numbers_that_a_profile_takes_from_others(name):
+    used = [trait for trait, value in numbers_of(name).items() if owner(name, trait) or value != PRIORS[trait].value]
+    assert len(used) <= MOST_FITTED == 12
 
 
 def test_a_row_of_a_sweep_is_simulated_as_the_run_that_it_was():
@@ -121,6 +128,13 @@ def test_a_number_that_reads_two_ways_and_a_shifted_row_are_refused():
         ambiguous.number("step_time_s")
     with pytest.raises(InputError, match="line 3 has 1 cell"):
         shifted.whole("hidden")
+
+
+def test_a_cell_may_repeat_the_unit_of_its_column_and_no_other():
+    same, other = table(ROW | {"step_time_s": "2.5 s"}, ROW | {"step_time_s": "2.5 ms"})
+    assert same.number("step_time_s") == 2.5
+    with pytest.raises(InputError, match=r"'2\.5 ms' is not a number"):
+        other.number("step_time_s")
 
 
 def test_the_command_prints_a_line_for_each_row():

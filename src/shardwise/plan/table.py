@@ -19,6 +19,7 @@ HEADER_WITHIN = 50  # lines
 SEPARATORS = ",;\t|"
 EMPTY = {"", "-", "–", "—", "n/a", "#n/a", "na", "nan", "null"}
 _SUMMARIES = ("total", "sum", "average", "mean")  # rows below a table that begin so
+_UNITS = {"s": "s(ec)?$", "gb": "gb$", "gib": "gib$"}  # a cell may repeat the unit that its column's name ends in
 _GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
 _DIGITS = re.compile(r"[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?", re.ASCII)
 
@@ -46,7 +47,7 @@ class Row:
 
     def number(self, column: str, whole: bool = False) -> float | None:
         cell = self.text(column)
-        digits = _plain(cell)
+        digits = re.sub(_UNITS.get(column.rpartition("_")[2], ""), "", _plain(cell), flags=re.IGNORECASE)
         if not cell:
             return None
         grouping = [mark for mark in ",." if _GROUPED[mark].fullmatch(digits.lstrip("+-"))]
@@ -92,9 +93,8 @@ def read_rows(path: Path, needed: Collection[str], most: int | None = None) -> l
         raise InputError(f"{path}, line {first + 1 + reader.line_num}: {error}; close the open quote") from None
     lines = [(line, cells) for line, cells in lines if sum(map(bool, cells)) > 1 and list(map(_name, cells)) != names]
     lines = [(line, cells) for line, cells in lines if not _is_summary(cells, names, needed)]
-    marks = {_decimal_of(_plain(cell)) for _, cells in lines for cell in cells if _DIGITS.fullmatch(_plain(cell))} - {
-        ""
-    }
+    numbers = filter(_DIGITS.fullmatch, (_plain(cell) for _, cells in lines for cell in cells))
+    marks = set(map(_decimal_of, numbers)) - {""}
     # With commas between cells, a point is the norm. Elsewhere a version such as 26.02 may lie among decimal commas.
     decimal = ("," if marks == {","} else ".") if separator == "," else min(marks, default="")
 

@@ -44,7 +44,8 @@ def sheet_name(row: Row, year_2020: bool = False) -> str:
     found = re.search(r"g?[vahb]\d00", text)
     name = _NEAREST_CHIP.get(found[0], found[0]) if found else text
     if name not in SHEETS:
-        raise InputError(f"{row}: gpu = {row.text('gpu')!r} is unknown; use {either(map(str.upper, SHEETS))}")
+        shown = f"= {row.text('gpu')!r} is unknown" if text else "is empty"
+        raise InputError(f"{row}: gpu {shown}; use {either(map(str.upper, SHEETS))}")
     small = (row.number("gpu_mem_gb") or (40 if year_2020 or "40" in text else 80)) < 60
     return "a100-40gb" if name == "a100" and small else name
 

@@ -4,13 +4,14 @@ What its code is known to do is stated here. How well it does it is fitted: each
 published runs can tell, and takes the others from its parent or, in the end, from `PRIORS`.
 """
 
+import datetime
 import re
 import statistics
 from typing import NamedTuple
 
 from shardwise.plan.machine import fitted
 
-MOST_FITTED = 12  # numbers, for a profile and for a chip
+MOST_FITTED = 12  # numbers, for a chip, and for a profile with those that it inherits
 
 
 class Prior(NamedTuple):
@@ -53,7 +54,9 @@ PRIORS = {
 }
 MEMORY_TRAITS = ("activations", "copies", "fragmentation", "runtime_gib")
 _DENSE = ("products", "attention_time", "unfused", "host_us", "tensor", "pipeline", "data", "update")
-_SPARSE = (*_DENSE, "expert_host_us", "each_expert_us", "experts")
+# Megatron Core and its offspring all multiply through Transformer Engine, which sets the chip's usual: no "products".
+_CORE = ("attention_time", "unfused", "host_us", "tensor", "data", "update")
+_EXPERTS = ("expert_host_us", "each_expert_us", "experts")
 
 
 class Profile(NamedTuple):
@@ -74,17 +77,16 @@ class Profile(NamedTuple):
 
 
 _OLD = Profile((*_DENSE, "collective_us", "network_time"), flash=False, dropout=True, zero=0, sequence_parallel=False)
-_CORE = ("attention_time", "unfused", "host_us", "expert_host_us", "tensor", "experts", "data", "update", "products")
 _NANOTRON = Profile((*_DENSE, *MEMORY_TRAITS), fused_accumulation=False, zero=0, stages_by_parameters=True)
-_BRIDGE = Profile(_SPARSE, "nemo", fused_loss=True, overlaps_tensor=True, gradient_bytes=2)
+_BRIDGE = Profile((*_CORE, *_EXPERTS, "pipeline"), "nemo", fused_loss=True, overlaps_tensor=True, gradient_bytes=2)
 PROFILES = {
     "megatron-2020": _OLD._replace(fused_accumulation=False, gradient_bytes=2),
     "megatron-2021": _OLD._replace(fused_accumulation=False),
     "megatron-2022": _OLD._replace(parent="megatron-2021"),
     "megatron-deepspeed": _OLD._replace(fused_accumulation=False, gradient_bytes=2),
     "megatron-zero-bubble": _OLD._replace(fits=("products", "attention_time", "unfused", "pipeline"), flash=True),
-    "megatron-core": Profile((*_CORE, "each_expert_us", "activations", "fragmentation")),
-    "nemo": Profile(_DENSE, "megatron-core", fused_loss=True, gradient_bytes=2, splits_experts=True),
+    "megatron-core": Profile((*_CORE, *_EXPERTS, "activations", "fragmentation")),
+    "nemo": Profile((*_CORE, "pipeline"), "megatron-core", fused_loss=True, gradient_bytes=2, splits_experts=True),
     "megatron-bridge-25": _BRIDGE,
     "megatron-bridge-26.06": _BRIDGE._replace(fits=("unfused",), parent="megatron-bridge-25", graphs=True),
     "llm-foundry": Profile(
@@ -99,13 +101,13 @@ _TYPICAL = ("megatron-core", "nemo", "megatron-bridge-25", "llm-foundry", "nanot
 
 def profile_name(framework: str, version: str, blackwell: bool) -> str:
     """An unknown version counts as the newest, and an unknown framework gets the default."""
-    name, date = re.sub(r"[\s_]+", "-", framework.lower()), re.match(r"v?(\d+)[-.,/](\d+)|(20\d\d)$", version)
-    year, month = (int(date[1] or date[3]), int((date[2] or "").ljust(2, "0")[:2])) if date else (9999, 0)
+    name, date = re.sub(r"[\s_]+", "-", framework.lower()), re.match(r"v?(\d+)[-.,/](\d+)", version)
+    release, year = (int(date[1]), int(date[2].ljust(2, "0")[:2])) if date else (9999, 0), _year(version)
     for part, found in (
         ("zero-bubble", "megatron-zero-bubble"),
         ("deepspeed", "megatron-deepspeed" if "megatron" in name else "default"),
         # What 26.06 brought runs on Blackwell alone.
-        ("bridge", "megatron-bridge-26.06" if blackwell and (year, month) >= (26, 6) else "megatron-bridge-25"),
+        ("bridge", "megatron-bridge-26.06" if blackwell and release >= (26, 6) else "megatron-bridge-25"),
         ("nemo", "nemo"),
         ("megatron", f"megatron-{max(year, 2020)}" if 2018 < year < 2023 else "megatron-core"),
         ("foundry", "llm-foundry"),
@@ -114,6 +116,14 @@ def profile_name(framework: str, version: str, blackwell: bool) -> str:
         if part in name:
             return found
     return "default"
+
+
+def _year(version: str) -> int:
+    """Of a version that is a date, however a spreadsheet has rewritten it: as its count of days, if need be."""
+    if re.fullmatch(r"4\d{4}", version):
+        return (datetime.date(1899, 12, 30) + datetime.timedelta(int(version))).year
+    found = re.search(r"(?:^v|\b)(20\d\d)\b", version)
+    return int(found[1]) if found else 9999
 
 
 def owner(name: str | None, trait: str) -> str | None:
