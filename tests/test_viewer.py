@@ -94,6 +94,14 @@ def test_gradients_of_experts_have_a_bus_bandwidth_where_only_they_have_replicas
     assert row.bus_bandwidth == pytest.approx(row.bytes / 2 / row.seconds, rel=0.05)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_table_of_collectives_has_all_the_bytes_of_the_plan(optimizer):
+    planned = plan(tiny(dp=2, ep=2, tp=2, optimizer={"name": optimizer}))
+    rows = {row.label: row for row in collectives(planned.trace)}
+    assert rows["inside the update"].seconds > 0
+    assert sum(row.bytes for row in rows.values()) == sum(planned.stages[0].bytes.values())
+
+
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe-v"])
 def test_the_uses_of_time_agree_with_the_plan(schedule):
     run = tiny(dp=2, ep=2, pp=2, schedule=schedule, chunks=1 + (schedule == "interleaved"))

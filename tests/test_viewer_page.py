@@ -28,6 +28,13 @@ PAINTED = """([red, green, blue]) => {
   const isNear = (i) => Math.hypot(data[i] - red, data[i + 1] - green, data[i + 2] - blue) < 60;
   return data.reduce((near, _, i) => near + (i % 4 === 0 && isNear(i)), 0);
 }"""
+NOTE_ARCS = """() => {
+  const pen = document.getElementById("city").getContext("2d");
+  let from;
+  window.arcWidths = [];
+  pen.moveTo = (x) => { from = x };
+  pen.quadraticCurveTo = (controlX, controlY, x) => arcWidths.push(x - from);
+}"""
 expect.set_options(timeout=60_000)
 
 
@@ -112,6 +119,18 @@ def test_the_card_over_a_gpu_of_city_1024_equals_the_trace(browser):
                 events = [each for each in events if each.kind == kind and each.subject.startswith(subject)]
                 check_card(page, trace, rank, events[rank % len(events)])
     assert len(stages) == 3
+
+
+def test_the_norms_of_a_tensor_group_without_replicas_fly_to_another_gpu(browser):
+    run = tiny(tp=2, model={"experts": 0})
+    show = Show(run, simulate(run))
+    reduction = next(each for each in show.trace.timelines[0].events if each.kind == "reduce" and each.bytes)
+    with visit(browser, saved(show), "?t=0") as page:
+        drawn(page).evaluate(NOTE_ARCS)
+        scrub(page, (reduction.start + reduction.end) / 2)
+        widths = page.evaluate("arcWidths")
+    assert widths
+    assert all(widths)
 
 
 def test_scrubbing_and_stepping_move_the_city(browser, small):

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from shardwise.config.flops import training_flops
 from shardwise.config.run import Run
+from shardwise.plan.events import events_of
 from shardwise.plan.ledger import Item, Talk, Work
 from shardwise.plan.machine import GIB, Machine
 from shardwise.plan.modules import modules
 from shardwise.plan.rates import Operation
 from shardwise.plan.reserve import reserve
-from shardwise.plan.simulate import Simulation, Step
+from shardwise.plan.simulate import Simulation
 from shardwise.plan.workload import Workload
 from shardwise.program.actions import Update
 from shardwise.program.lower import check_length, outline, rank_stages
 from shardwise.program.phrases import Phrase
 from shardwise.program.schedules import SCHEDULES
-from shardwise.program.trace import Event, Facts, Timeline, Trace, name_of
+from shardwise.program.trace import Facts, Timeline, Trace
 
 K = TypeVar("K")
 TIME_SHARES = ("compute", *get_args(Talk), "bubble", "update")
@@ -121,7 +122,7 @@ class Plan:
         run, machine, width = self.run, self.machine, self.run.layout.stage_ranks
         simulation = _simulate(self.workload, run, record=True)
         timelines = tuple(
-            Timeline(range(i * width, (i + 1) * width), _events(simulation, i, each.resting), each.resting, each.peak)
+            Timeline(range(i * width, (i + 1) * width), events_of(simulation, i, each.resting), each.resting, each.peak)
             for i, each in enumerate(self.stages)
         )
         facts = Facts.of(run, machine.name, int(machine.memory_gib * GIB), self.workload.prices.node)
@@ -222,24 +223,3 @@ def _extended(workload: Workload, short: Stage, longer: Stage, rounds: int) -> S
         flops=short.flops + rounds * (longer.flops - short.flops),
         bytes=extend(short.bytes, longer.bytes),
     )
-
-
-def _events(simulation: Simulation, rank: int, live: int) -> tuple[Event, ...]:
-    @cache
-    def described(phrase: Phrase) -> list[tuple[Any, ...]]:
-        return [_describe(step) for step in simulation.steps[phrase]]
-
-    events, spans = [], iter(simulation.spans[rank])
-    for phrase, numbers in simulation.outline[rank]:
-        for (name, inside, size, tokens, grows), (start, moving, end) in zip(described(phrase), spans, strict=False):
-            live += grows
-            number = None if name.microbatch is None or name.microbatch < 0 else numbers[name.microbatch]
-            waiting = moving - start if name.lane in ("compute", "pipeline") else 0
-            events.append(Event._make((*name[:4], number, start, end, waiting, inside, size, tokens, live)))
-    return tuple(events)
-
-
-def _describe(step: Step) -> tuple[Any, ...]:
-    name, work = name_of(step.action), step.work
-    inside = sum(work.exposed.get(talk, 0) for talk in ("tensor", "context"))
-    return name, inside, work.bytes.total(), work.tokens, sum(work.grows)

@@ -70,7 +70,7 @@ class Event(NamedTuple):
     start: float  # seconds since the step began
     end: float
     waiting: float = 0  # the first seconds of it, in which nothing moved because a peer was not ready
-    inside: float = 0  # seconds of a compute action that went to the tensor and context collectives in it
+    inside: float = 0  # seconds of a compute action that went to collectives in it: tensor, context or the update's
     bytes: int = 0  # the whole buffer of a gather or reduction; else what this rank sends
     tokens: int = 0  # rows that it works on or sends; for experts, their assignments
     memory: int = 0  # bytes of live tensors when it ends

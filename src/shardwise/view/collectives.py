@@ -18,6 +18,7 @@ _LABELS = {
     "reduce": "gradients ({})",
     "sum-tied": "tied embedding (all-reduce)",
     "inside": "inside layers",
+    "update": "inside the update",  # the gradient's norm, and Muon's matrices
 }
 
 
@@ -45,6 +46,8 @@ def collectives(trace: Trace) -> list[Row]:
                 kind, seconds = str(event.kind), event.end - event.start - event.waiting
             elif event.kind in ("forward", "replay", "backward", "weight-grad") and event.inside and event.bytes:
                 kind, seconds = "inside", event.inside
+            elif event.kind == "update" and event.bytes:
+                kind, seconds = "update", event.inside
             elif event.kind == "launch" and event.waiting:  # for the split sizes, which come first
                 found[event.subject].append((0, 0, 0.0, 0.0, event.waiting))
                 continue

@@ -32,7 +32,8 @@ function receiver(scene, track, event, rank, chance) {
   const { layout, stageRanks, expertRanks } = scene;
   if (lane === "pipeline") return sendsTo[Math.floor(chance * sendsTo.length)] * stageRanks + (rank % stageRanks);
   const replicas = subject.startsWith("experts.") ? [layout.edp, expertRanks] : [layout.dp * layout.cp, layout.tp];
-  const [size, stride] = lane === "expert" ? [expertRanks, 1] : replicas;
+  const sharers = replicas[0] > 1 ? replicas : [stageRanks, 1]; // else only norms and routers, which a stage shares
+  const [size, stride] = lane === "expert" ? [expertRanks, 1] : sharers;
   const own = Math.floor(rank / stride) % size;
   return rank + (((own + 1 + Math.floor(chance * (size - 1))) % size) - own) * stride;
 }
