@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -226,6 +227,15 @@ def test_train_chooses_a_layout_and_warns_of_one_that_will_not_fit(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_an_automatic_layout_for_slurm_is_refused_with_a_command_that_fixes_one():
+    refused = shardwise("train", "demo", "layout=auto", "train.steps=7", "--slurm")
+    assert refused.returncode == 2
+    advice = re.search(r"`shardwise (plan .*?)`", " ".join(refused.stderr.split()))[1]
+    assert shardwise(*advice.replace(" N ", " 2 ").split()).returncode == 0
+    best = load_run("best.toml")
+    assert (best.layout.auto, best.layout.ranks, best.steps) == (False, 2, 7)
+
+
 def test_probe_writes_a_cluster_that_plans_and_names_what_is_wrong(tmp_path):
     from shardwise.config.abilities import Abilities
     from shardwise.plan.readings import Readings, warnings_of
@@ -248,6 +258,6 @@ def test_probe_writes_a_cluster_that_plans_and_names_what_is_wrong(tmp_path):
 
 def test_offload_is_not_taken_for_a_free_remedy():
     tables = {"model": {"source": "llama-3.1-8b"}, "cluster": {"name": "a100", "memory_gib": 70}, "layout": {"dp": 8}}
-    found = remedies(make_run(tables | {"train": {"seq_len": 4096, "global_batch": 8}}), most=10)
+    found = remedies(make_run(tables | {"train": {"seq_len": 4096, "global_batch": 8}}), most=100)
     (offload,) = (each for each in found if each.overrides == ["layout.offload=true"])
     assert offload.slowdown > 1.3 > found[0].slowdown

@@ -1,5 +1,6 @@
 """`shardwise train`."""
 
+import shlex
 import signal
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
@@ -47,7 +48,11 @@ def train(
         raise InputError("--slurm submits a job, and this process is a rank of one already; leave it out")
     run = load_run(run_name, overrides or (), place.ranks if place else None)
     if run.layout.auto and slurm:
-        raise InputError("--slurm must know how many GPUs to ask for; give a layout, as `plan --search --write` does")
+        raise InputError(
+            f"--slurm must know how many GPUs to ask for, and layout = 'auto' does not say; run `shardwise plan "
+            f"{shlex.join([run_name, *(overrides or ())])} --search --gpus N --write best.toml` and submit best.toml, "
+            "or start this run with `srun` in an allocation of your own, which it then fills"
+        )
     run = with_best_layout(run, place) if run.layout.auto else run
     if not slurm:
         check_size(run.layout.ranks)
