@@ -1,4 +1,4 @@
-"""Refuses a model whose keys contradict each other, whatever the layout."""
+"""Refuses keys that contradict the model under any layout. What depends on the layout or the batch is in `sizes`."""
 
 import math
 from collections.abc import Iterable
@@ -71,22 +71,26 @@ def _check_rope(model: Model) -> None:
         raise InputError("model.rope.low_freq_factor must be below model.rope.high_freq_factor")
 
 
-def check_routing(model: Model, routing: Routing) -> None:
+def check_divides_experts(model: Model, key: str, value: int) -> None:
     counts = sorted({layer.experts for layer in model.moe_layers})
-    if not counts:
-        return
-    if any(count % routing.groups for count in counts):
+    if any(count % value for count in counts):
         raise InputError(
-            f"routing.groups = {routing.groups} does not divide the {' and '.join(map(str, counts))} experts; "
-            f"use {nearest(routing.groups, divisors(math.gcd(*counts)))}"
+            f"{key} = {value} does not divide the {' and '.join(map(str, counts))} experts; "
+            f"use {nearest(value, divisors(math.gcd(*counts)))}"
         )
-    least = math.ceil(model.top_k / (counts[0] // routing.groups))
+
+
+def check_routing(model: Model, routing: Routing) -> None:
+    if not (fewest := min((layer.experts for layer in model.moe_layers), default=0)):
+        return
+    check_divides_experts(model, "routing.groups", routing.groups)
+    least = math.ceil(model.top_k / (fewest // routing.groups))
     if not least <= routing.top_groups <= routing.groups:
         raise InputError(
             f"routing.top_groups = {routing.top_groups} of {routing.groups} groups cannot give model.top_k = "
             f"{model.top_k} experts; use {least} to {routing.groups}"
         )
-    if routing.force == "skewed" and routing.skew > (most := counts[0] / model.top_k - 1):
+    if routing.force == "skewed" and routing.skew > (most := fewest / model.top_k - 1):
         raise InputError(
             f"routing.skew = {routing.skew:g} is more than all tokens on one expert would give; use at most {most:g}"
         )

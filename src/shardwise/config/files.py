@@ -49,6 +49,12 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_table_text(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
+        raise InputError(f"{path} is over {MAX_TABLE_BYTES >> 20} MiB, too large for a file of settings")
+    return read_text(path)
+
+
 def decode(blocks: Iterator[bytes], path: Path) -> Iterator[str]:
     """As `read_text`, for a file that comes a block at a time."""
     first = next(blocks, b"")
@@ -113,9 +119,7 @@ def read_table(path: Path) -> Table:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"cannot tell the format of {path}; end its name in {either(_PARSERS)}")
-    if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
-        raise InputError(f"{path} is over {MAX_TABLE_BYTES >> 20} MiB, too large for a file of settings")
-    text = read_text(path)
+    text = read_table_text(path)
     try:
         table = parse(text)
     except yaml.MarkedYAMLError as error:

@@ -57,6 +57,10 @@ class Routing(Section):
         """Whether a token's gates add up to 1, before `scale`."""
         return self.normalize or (self.score_after_top_k and self.score == "softmax")
 
+    def forced_share(self, experts: int, top_k: int) -> float:
+        """Of the tokens, those that a forced skew sends to the first experts."""
+        return self.skew * top_k / (experts - top_k) if self.force == "skewed" and self.skew else 0
+
     def capacity(self, assignments: int, experts: int, training: bool) -> int | None:
         factor = self.capacity_factor if training or self.eval_capacity_factor is None else self.eval_capacity_factor
         # Rounded first, since 10 × 1.1 is a hair above 11 in binary.

@@ -2,7 +2,7 @@
 
 import math
 
-from shardwise.config.coherence import check_frozen, check_routing, multiples, nearest
+from shardwise.config.coherence import check_divides_experts, check_frozen, check_routing, multiples, nearest
 from shardwise.config.curriculum import Curriculum
 from shardwise.config.run import Run, divisors
 from shardwise.errors import InputError
@@ -55,14 +55,9 @@ def _check_attention_layout(run: Run) -> None:
 
 def _check_expert_layout(run: Run) -> None:
     layout = run.layout
-    counts = sorted({layer.experts for layer in run.model.moe_layers})
-    if not counts:
+    if not (counts := [layer.experts for layer in run.model.moe_layers]):
         return
-    if any(count % layout.ep for count in counts):
-        raise InputError(
-            f"layout.ep = {layout.ep} does not divide the {' and '.join(map(str, counts))} experts; "
-            f"use {nearest(layout.ep, divisors(math.gcd(*counts)))}"
-        )
+    check_divides_experts(run.model, "layout.ep", layout.ep)
     if layout.etp > (narrowest := min(run.model.expert_ffn, run.model.hidden)):
         raise InputError(f"layout.etp = {layout.etp} exceeds an expert's width; use at most {narrowest}")
     if layout.stage_ranks % layout.expert_ranks:

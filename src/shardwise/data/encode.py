@@ -5,7 +5,6 @@ some of the text before it, whose tokens are then dropped. So the ids are those 
 tokenizers that treat the start of a text specially.
 """
 
-import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.config.computer import usable_cores
 from shardwise.data.documents import Example, Input, Text
 from shardwise.data.tokenizer import Tokenizer
 from shardwise.errors import InputError
@@ -45,7 +45,7 @@ _Work = list[tuple[int, _Piece | Example]]
 
 
 def encode(inputs: Iterable[Input], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     pending: deque[Future[list[Encoded]]] = deque()
     with ThreadPoolExecutor(cores) as threads:
         for batch in _batches(inputs, tokenizer):

@@ -38,7 +38,7 @@ def choose(scores_TE: Tensor, top_k: int, routing: Routing, bias_E: Tensor | Non
 def forced(number_T: Tensor, experts: int, top_k: int, routing: Routing) -> Tensor:
     """Tokens take the experts in turn. For a skew, a share of them, evenly spaced, take the first K instead."""
     choice_K = torch.arange(top_k, device=number_T.device)
-    share = routing.skew * top_k / (experts - top_k) if routing.force == "skewed" and routing.skew else 0
+    share = routing.forced_share(experts, top_k)
     before_T, up_to_T = ((each.double() * share).long() for each in (number_T, number_T + 1))
     turn_T = torch.where(up_to_T > before_T, 0, number_T - before_T)
     return (turn_T[:, None] * top_k + choice_K) % experts

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.group import Group, Pending
+from shardwise.config.buckets import places, share_size, starts
 from shardwise.config.parameters import Parameter
 from shardwise.config.shards import Shard
 from shardwise.kernels.weight import Backlog, Weight
-
-ALIGNMENT = 16  # elements; keeps every matrix on the boundaries that vector loads and grouped products want
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,10 @@ class Bucket:
     def __init__(self, parameters: Sequence[Parameter], replicas: Group, storage: Storage, backlog: Backlog) -> None:
         self.parameters, self.replicas, self.storage = parameters, replicas, storage
         self.weights = {parameter.name: Weight(backlog) for parameter in parameters}
-        self._starts = [0]
-        for parameter in parameters:
-            self._starts.append(self._starts[-1] + _round_up(parameter.size, ALIGNMENT))
         sharers, index = (replicas.size, replicas.index) if storage.zero else (1, 0)
-        self._size = _round_up(self._starts.pop(), sharers * ALIGNMENT)
-        share = self._size // sharers
+        share = share_size(parameters, sharers)
+        self._size, self._starts, self.places = share * sharers, starts(parameters), list(places(parameters))
         self.own = slice(index * share, (index + 1) * share)
-        self.places = list(self._places())  # each shard, with its span in the whole buffer
 
         # With one replica the share is the whole, so there is never a second buffer.
         self.sharded = sharers > 1
@@ -167,11 +162,6 @@ class Bucket:
         for parameter, start in zip(self.parameters, self._starts, strict=True):
             yield self.weights[parameter.name], flat[start : start + parameter.size].view(parameter.shape)
 
-    def _places(self) -> Iterator[tuple[Shard, slice]]:
-        for parameter, start in zip(self.parameters, self._starts, strict=True):
-            for shard in parameter.shards:
-                yield shard, slice(start, start := start + shard.size)
-
     def _pieces(self) -> Iterator[tuple[Shard, slice]]:
         for whole, span in self.places:
             start = max(0, span.start - self.own.start)
@@ -183,7 +173,3 @@ class Bucket:
 
     def _share_of(self, whole: Tensor | None, dtype: torch.dtype) -> Tensor:
         return self._new(self.own.stop - self.own.start, dtype) if whole is None else whole[self.own]
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -52,7 +52,7 @@ class Load:
         run, load = self.run, self.run.cluster.load
         experts, top_k = run.model.layer(layer).experts, run.model.top_k
         if run.routing.force != "none":
-            share = self._forced_share(experts)
+            share = run.routing.forced_share(experts, top_k)
             return tuple((1 - share) * top_k / experts + share * (expert < top_k) for expert in range(experts))
         if load in ("balanced", 0):
             return (top_k / experts,) * experts
@@ -72,14 +72,10 @@ class Load:
 
     def traffic(self, layer: int, owner: int | None) -> Traffic:
         """At one place along `ep` or, for None, at the busiest: the others wait for that one at the next all-to-all."""
-        run, chances = self.run, self.chances(layer)
-        degrees, share = (run.layout.ep, run.layout.etp), self._forced_share(len(chances))
-        return _traffic(chances, run.routing, share, run.model.top_k, run.rank_tokens, *degrees, owner)
-
-    def _forced_share(self, experts: int) -> float:
-        """Of the tokens, which all take the first experts."""
-        routing, top_k = self.run.routing, self.run.model.top_k
-        return routing.skew * top_k / (experts - top_k) if routing.force == "skewed" and routing.skew else 0
+        run, layout = self.run, self.run.layout
+        return _traffic(
+            self.chances(layer), run.routing, run.model.top_k, run.rank_tokens, layout.ep, layout.etp, owner
+        )
 
     def _recorded(self, path: Path, layer: int) -> Chances:
         path = path / "metrics.jsonl" if path.is_dir() else path
@@ -101,14 +97,7 @@ class Load:
 
 @lru_cache(4096)
 def _traffic(
-    chances: Chances,
-    routing: Routing,
-    forced_share: float,
-    top_k: int,
-    tokens: int,
-    ep: int,
-    etp: int,
-    owner: int | None,
+    chances: Chances, routing: Routing, top_k: int, tokens: int, ep: int, etp: int, owner: int | None
 ) -> Traffic:
     experts, held = len(chances), len(chances) // ep
     if (capacity := routing.capacity(tokens * top_k, experts, training=True)) is not None:
@@ -116,7 +105,7 @@ def _traffic(
     busy = [sum(chances[first : first + held]) for first in range(0, experts, held)]
     owner = busy.index(max(busy)) if owner is None else owner
     if routing.force != "none":
-        turns = enumerate(_visited_in_turn(experts, top_k, held))
+        forced_share, turns = routing.forced_share(experts, top_k), enumerate(_visited_in_turn(experts, top_k, held))
         visited = [min(busy[i], (1 - forced_share) * each + forced_share * (i * held < top_k)) for i, each in turns]
     else:
         open_share = routing.top_groups / routing.groups if ep >= routing.groups else 1

@@ -1,4 +1,4 @@
-"""`search`: the fastest layouts that fit, by branch and bound.
+"""`Search`: the fastest layouts that fit, by branch and bound.
 
 Whatever looks fastest is looked at next: a branch of the `Space` is opened, or a whole layout is simulated. At first
 "looks" means its floor, raised by as much as like layouts have come out above theirs. Then it means the floor itself,
@@ -37,26 +37,17 @@ class _Branch(NamedTuple):
     open: Callable[[], None]
 
 
-def search(
-    run: Run,
-    gpus: int,
-    most: int = SHORTLIST,
-    keep: Collection[str] = (),
-    on_step: Callable[[float], None] | None = None,
-) -> list[Plan]:
-    """Up to `most` plans that fit, fastest first, of the same model and global batch. Each one's `run` can be trained.
-
-    `keep` names layout keys, or `micro_batch`, that stay as they are. `on_step` is told the share of the effort spent.
-    """
-    return Search(run, gpus, most, keep, on_step).shortlist
-
-
 def family(run: Run) -> tuple[Layout, int]:
     """Layouts that differ only in ZeRO and recomputation are listed once, by the fastest that fits."""
     return run.layout.model_copy(update={"zero": 1, "recompute": "none"}), run.micro_batch
 
 
 class Search:
+    """Its `shortlist` has up to `most` plans that fit, fastest first, of the same model and global batch.
+
+    `keep` names layout keys, or `micro_batch`, that stay as they are. `on_step` is told the share of the effort spent.
+    """
+
     def __init__(
         self,
         run: Run,

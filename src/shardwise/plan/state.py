@@ -11,15 +11,14 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shardwise.config.architecture import Model
+from shardwise.config.buckets import places, share_size
 from shardwise.config.layout import GroupName, Layout
 from shardwise.config.parameters import Parameter, Placement
 from shardwise.config.run import Run
-from shardwise.config.shards import Shard
 from shardwise.plan.kinds import kinds_of
 from shardwise.plan.ledger import Held, Item, Ledger, Work
 from shardwise.plan.prices import Prices
 
-ALIGNMENT = 16  # elements
 MUON_ITERATIONS = 5
 
 
@@ -132,13 +131,11 @@ class State:
 
     def _bucket(self, parameters: tuple[Parameter, ...], replicas: GroupName) -> Bucket:
         parameters = tuple(each for each in parameters if each.replicas == replicas)
-        sharers = index = 0
+        sharers, index = 1, 0
         for size, stride in self._run.layout.axes(replicas, self._run.model.kv_heads) if self._run.layout.zero else ():
-            sharers, index = (sharers or 1) * size, index * size + self._place // stride % size
-        share = _round_up(sum(_round_up(each.size) for each in parameters), (sharers or 1) * ALIGNMENT) // (
-            sharers or 1
-        )
-        return Bucket(parameters, replicas, share * (sharers or 1), share, index * share)
+            sharers, index = sharers * size, index * size + self._place // stride % size
+        share = share_size(parameters, sharers)
+        return Bucket(parameters, replicas, share * sharers, share, index * share)
 
     def _hold(self, ledger: Ledger, size: int) -> Held:
         """Where the optimizer works, which may be off the device."""
@@ -148,7 +145,7 @@ class State:
 
     def _muon(self, ledger: Ledger, bucket: Bucket) -> None:
         settings, prices = self._run.optimizer, self._prices
-        matrices = [(shard, start) for shard, start in _places(bucket) if settings.rule(shard) == "muon"]
+        matrices = [(shard, span.start) for shard, span in places(bucket.parameters) if settings.rule(shard) == "muon"]
         if not matrices:
             return
         fast = settings.muon_precision == "auto" and prices.precision == "bf16" and not prices.machine.cpu
@@ -173,17 +170,3 @@ class State:
             ledger.hold(own * short * max(2 * element * (long + short), (4 + element) * long), Item.OPTIMIZER_STATE)
             if own:  # the result lives on until the next one is there
                 alive[3:] = [ledger.hold(own * short * long * element, Item.OPTIMIZER_STATE)]
-
-
-def _places(bucket: Bucket) -> Iterator[tuple[Shard, int]]:
-    first = 0
-    for parameter in bucket.parameters:
-        start = first
-        for shard in parameter.shards:
-            yield shard, start
-            start += shard.size
-        first += _round_up(parameter.size)
-
-
-def _round_up(size: int, multiple: int = ALIGNMENT) -> int:
-    return -(-size // multiple) * multiple

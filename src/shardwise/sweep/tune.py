@@ -14,7 +14,7 @@ from shardwise.config.run import Run
 from shardwise.config.sweep import Sweep
 from shardwise.errors import InputError
 from shardwise.plan.planner import Plan, plan
-from shardwise.plan.search import search
+from shardwise.plan.search import Search
 from shardwise.sweep.columns import Row
 from shardwise.sweep.grid import Grid, Trial
 from shardwise.sweep.sweeper import Sweeper
@@ -45,7 +45,7 @@ def shortlist(run: Run, gpus: int, at_once: int, keep: Collection[str]) -> list[
     """A layout that the user chose for as many GPUs is among the first, so that tuning never ends worse."""
     if run.layout.auto:
         keep = {*keep, *run.layout.model_fields_set} - {"auto"}
-    if not (plans := search(run, gpus, ROUNDS * at_once, keep)):
+    if not (plans := Search(run, gpus, ROUNDS * at_once, keep).shortlist):
         raise InputError(f"the planner finds no layout of {gpus:,} GPUs that fits; use more, or see `shardwise plan`")
     plans = _varied(plans)
     is_chosen = not run.layout.auto and run.layout.model_dump(exclude_defaults=True) and run.layout.ranks == gpus

@@ -9,12 +9,13 @@ import re
 import subprocess
 
 from shardwise.config.cluster import Cluster
+from shardwise.config.computer import physical_memory, usable_cores
 from shardwise.config.run import Run
 from shardwise.errors import InputError
 from shardwise.plan.floors import Floors
 from shardwise.plan.machine import GIB, SHEETS
 from shardwise.plan.remedies import remedies
-from shardwise.plan.search import search
+from shardwise.plan.search import Search
 from shardwise.train.job import Place
 
 MOST_CPU_RANKS = 8
@@ -22,12 +23,12 @@ MOST_CPU_RANKS = 8
 
 def with_best_layout(run: Run, place: Place | None) -> Run:
     """For the ranks of a started job, or else for as many of this machine's GPUs or cores as suit the batch."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    most = place.ranks if place else len(_gpus(run)) or min(cores, MOST_CPU_RANKS)
+    most = place.ranks if place else len(_gpus(run)) or min(usable_cores(), MOST_CPU_RANKS)
     keep = [*run.layout.model_fields_set - {"auto"}, *["micro_batch"] * bool(run.train.micro_batch)]
     for ranks in (most,) if place else range(most, 0, -1):
         try:
-            found = search(_on_this_hardware(run, place.local_ranks if place else ranks), ranks, most=1, keep=keep)
+            here = _on_this_hardware(run, place.local_ranks if place else ranks)
+            found = Search(here, ranks, most=1, keep=keep).shortlist
         except InputError:
             if place or ranks == 1:
                 raise
@@ -68,7 +69,7 @@ def _on_this_hardware(run: Run, local_ranks: int) -> Run:
         found = re.search(r"g?[vahb]\d00", model.lower())
         name = found[0] if found and found[0] in SHEETS else "a100"
     else:
-        name, memory_gib = "cpu", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB / local_ranks
+        name, memory_gib = "cpu", physical_memory() / GIB / local_ranks
     # Nodes report a few MiB more or less, and every rank must come to the same layout.
     seen = {"name": name, "memory_gib": run.cluster.memory_gib or int(2 * memory_gib) / 2 or memory_gib}
     seen |= {"gpus_per_node": run.cluster.gpus_per_node or (None if name == "gb200" else local_ranks)}

@@ -7,14 +7,15 @@ import platform
 
 import torch
 
+from shardwise.config.computer import usable_cores
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def tune_process(local_ranks: int, on_cpu: bool, own_cores: int | None = None) -> None:
     """Call before the process group starts its threads, which inherit the scheduling."""
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, min(own_cores or cores // local_ranks, torch.get_num_threads())))
+        torch.set_num_threads(max(1, min(own_cores or usable_cores() // local_ranks, torch.get_num_threads())))
     if not on_cpu:
         return
     torch.set_flush_denormal(True)  # arithmetic on numbers below 1e-38 is many times slower

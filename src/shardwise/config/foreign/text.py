@@ -7,7 +7,7 @@ from typing import Any
 
 import hjson
 
-from shardwise.config.files import MAX_TABLE_BYTES, Table, read_text
+from shardwise.config.files import Table, read_table_text
 from shardwise.errors import InputError
 
 _DOLLAR = re.compile(r"\$(?:\{(\w+)(?::?-([^{}]*))?\}|([A-Za-z_]\w*))")
@@ -19,9 +19,7 @@ _TOKEN = re.compile(r"""(HF_TOKEN["']?\s*:\s*)(?:"[^"\n]*"?|'[^'\n]*'?|[^\s,}]+)
 
 def read_settings_text(path: Path) -> str:
     """A hub token is blanked here, so that no later message can quote it."""
-    if path.is_file() and path.stat().st_size > MAX_TABLE_BYTES:
-        raise InputError(f"{path} is over {MAX_TABLE_BYTES >> 20} MiB, too large for a file of settings")
-    if not (text := read_text(path)).strip():
+    if not (text := read_table_text(path)).strip():
         raise InputError(f"{path} is empty; give a file of settings")
     return _TOKEN.sub(lambda match: f"{match[1]}null", text)
 
