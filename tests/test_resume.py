@@ -93,6 +93,11 @@ def test_a_resume_draws_no_fresh_weights():
     assert try_train("out=afresh", meddle=forbid_drawing).status == 1
 
 
+def test_a_folder_whose_name_merely_begins_with_a_tilde_holds_the_whole_run():
+    train("out=~no-such-user train.stop_at=1 record.steps=[1]")
+    assert {"checkpoints", "metrics.jsonl", "traces"} <= set(names("~no-such-user"))
+
+
 def test_the_samples_go_on_through_later_epochs_at_another_data_parallel_size():
     def note_samples(rank):
         def step(trainer, number, samples):

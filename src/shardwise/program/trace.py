@@ -14,6 +14,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from shardwise.config.files import user_path
 from shardwise.config.layout import Layout
 from shardwise.config.parameters import count_parameters
 from shardwise.config.run import Run
@@ -182,7 +183,7 @@ def with_launches(trace: Trace) -> Trace:
 
 
 def traces_folder(out: str | Path) -> Path:
-    return Path(out).expanduser() / "traces"
+    return user_path(str(out)) / "traces"
 
 
 def name_of(action: Action) -> Name:

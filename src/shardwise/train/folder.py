@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from shardwise.checkpoint.shelf import Shelf, unused
+from shardwise.config.files import user_path
 from shardwise.config.load import to_toml
 from shardwise.config.run import Run
 from shardwise.errors import InputError, RunError
@@ -23,7 +24,7 @@ _OF_A_RUN = ("run.toml", "metrics.*", "tensorboard", "wandb", "tokenizer", "trac
 
 class RunFolder:
     def __init__(self, out: str) -> None:
-        self.out, self.path, self.shelf = out, Path(out).expanduser(), Shelf(out)
+        self.out, self.path, self.shelf = out, user_path(out), Shelf(out)
         self.run_file, self.metrics = self.path / "run.toml", self.path / "metrics.jsonl"
         self.is_guarded = True  # false on a file system without locks
         self._lock_file = self.path / "lock"
