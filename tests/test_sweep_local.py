@@ -90,7 +90,7 @@ def test_a_fit_verdict_needs_two_optimizer_steps():
     write_sweep(variants=named(brief={"train.steps": 1}, overflowing=overflowing))
     sweep("run", "run.toml")
     assert (statuses(), steps(trial_folder("brief"))) == ({"brief": "completed", "overflowing": "fail"}, [1, 2])
-    assert "only 0 of its 3 steps updated the weights" in results()["overflowing"]["reason"]
+    assert "no step of 3 updated the weights" in results()["overflowing"]["reason"]
 
 
 def test_a_trial_that_ended_just_before_its_sweep_died_counts_if_its_metrics_survived():

@@ -93,6 +93,13 @@ def test_gradients_that_stay_non_finite_stop_the_run():
     assert metrics()[-1]["loss_scale"] == 1
 
 
+def test_a_short_run_that_learnt_nothing_fails_unsaved_and_starts_over_once_mended():
+    outcome = try_train("train.precision=fp16 train.loss_scale=1e30 train.steps=2")
+    assert (outcome.status, kept_steps("out")) == (1, [])
+    assert "lower train.loss_scale" in str(outcome.error)
+    assert (try_train("train.steps=2").status, kept_steps("out")) == (0, [2])
+
+
 @contextmanager
 def running_job():
     """Gives the launcher and its ranks in mid-training, and checks that none is left afterwards."""

@@ -60,6 +60,7 @@ def _take_steps(
     meter, guard = Meter(trainer), Guard(run.watch, origin.recent_norms)
     ballot, trainer.before_action = Ballot(trainer.mesh["world"], rank.device), pulse.doing
     recorder = Recorder(trainer, origin.step + 1)
+    updates_before = 0 if origin.step else trainer.updater.count.item()  # a branch brings those of its trunk
     for step in range(origin.step + 1, run.last_step + 1):
         pulse.begin(step)
         with recorder.watching(step):
@@ -89,6 +90,8 @@ def _take_steps(
                 sink(metrics)
                 rank.report(Stepped(metrics))
             guard.check(metrics)
+        if is_last and trainer.updater.count.item() == updates_before:
+            _refuse_unchanged_model(trainer, step)
         saver.check()
         if saves:
             pulse.doing("the save", slow=True)
@@ -97,6 +100,16 @@ def _take_steps(
         if ends and not is_last:
             return Ended(step, wishes.signal)
     return Ended(run.last_step)
+
+
+def _refuse_unchanged_model(trainer: Trainer, step: int) -> None:
+    """A run that ends within `watch.max_skipped` steps gets past the guard. It fails unsaved, so it can start over."""
+    remedy = "use a wider train.precision, or check the weights and the data"
+    if trainer.precision == "fp16":
+        if step < trainer.run.steps:
+            return  # the loss scale is still coming down, and a resume goes on with it
+        remedy = "lower train.loss_scale, raise train.steps, or use train.precision = 'bf16'"
+    raise Diverged(f"no step of {step:,} updated the weights, as the loss or its gradient was never finite; {remedy}")
 
 
 def _check_shared(folder: RunFolder, attempt: str, rank: int, patience_s: float) -> None:
