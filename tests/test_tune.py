@@ -33,6 +33,12 @@ def test_when_no_layout_completes_it_goes_down_the_list_and_then_says_why():
     assert (outcome.status, Path("out/tuned.toml").exists()) == (1, False)
     assert [(row["status"], row["tp"]) for row in results("out/tune-2").values()] == [("timeout", "1")] * 3
     assert outcome.said.count("timeout: it was still going") == 3
+    assert "add --retry timeout" in str(outcome.error)
+
+    write_sweep()
+    again = "tune", "run.toml", "--gpus", 2, "--trials", 1, "layout=auto", "layout.tp=1"
+    assert try_command(*again).status == 1
+    assert (try_command(*again, "--retry", "timeout").status, Path("out/tuned.toml").exists()) == (0, True)
 
 
 @pytest.mark.parametrize(

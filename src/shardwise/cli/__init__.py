@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import os
 import signal
 import sys
 from typing import Annotated
@@ -11,15 +12,21 @@ import typer
 import shardwise
 from shardwise.errors import InputError, RunError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 # Each is a module here, with a function of its name or, for a group of commands, an `app`.
-COMMANDS = "train verify plan predict probe view sweep tune lr_range tokenize eval generate export convert"
+COMMANDS = "train verify plan predict probe view sweep tune lr_range tokenize eval generate export convert env"
 for name in COMMANDS.split():
     module = importlib.import_module(f"{__name__}.{name}")
     if hasattr(module, "app"):
         app.add_typer(module.app, name=name)
     else:
-        app.command(no_args_is_help=name != "probe")(getattr(module, name))
+        app.command(no_args_is_help=name not in ("probe", "env"))(getattr(module, name))
 
 
 def _print_version(asked: bool) -> None:
@@ -32,20 +39,32 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Train mixture-of-experts and dense transformers in any parallel layout. Try: shardwise train demo"""
+    """Train mixture-of-experts and dense transformers in any parallel layout.
+
+    Each command has a --help of its own.
+
+    \b
+    Examples:
+      shardwise train demo
+      shardwise view runs/demo
+      shardwise plan city-1024
+    """
 
 
 def main() -> None:
     # An exception, unlike the default, lets the launcher end its ranks and tidy up.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if not sys.stderr.isatty():  # the hub's client would draw its bars into a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="shardwise")
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
+    except Exception as error:
         # Merely asking whether a path exists can raise these, wherever a command does so.
-        if error.errno not in (errno.EACCES, errno.ENAMETOOLONG) or not error.filename:
-            raise
-        print(f"error: cannot use {error.filename}: {error.strerror}; give another path", file=sys.stderr)
-        sys.exit(2)
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.ENAMETOOLONG) and error.filename:
+            print(f"error: cannot use {error.filename}: {error.strerror}; give another path", file=sys.stderr)
+            sys.exit(2)
+        error.add_note("shardwise did not expect this. To report it, add the output of `shardwise env`.")
+        raise

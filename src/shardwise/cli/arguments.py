@@ -1,17 +1,42 @@
 """The arguments that commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shardwise.errors import InputError
+
+
+def _no_near_miss(name: str) -> str:
+    """Other commands take a run's folder, and a run file names a model, so either is easily given for a run."""
+    if Path(name).is_file():
+        return name
+    from shardwise.config.presets import MODELS, RUNS
+
+    if name in MODELS:
+        raise InputError(f"{name} is a model, not a run; name it in a run file, or give: demo model.source={name}")
+    if name not in RUNS and (run_file := Path(name, "run.toml")).is_file():
+        raise InputError(f"{name} is the folder of a run, not its run file; give {run_file}")
+    return name
+
+
 RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="A TOML, YAML or JSON run file, or a built-in run such as demo.")
+    str,
+    typer.Argument(
+        metavar="RUN", callback=_no_near_miss, help="A TOML, YAML or JSON run file, or a built-in run such as demo."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys to override; a value is read as TOML, else as text."),
+    typer.Argument(metavar="KEY=VALUE", help="Keys of the run file to change, such as train.steps=100."),
 ]
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="The folder of a run, a run file, a Hugging Face folder or a hub id.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+OnSlurm = Annotated[bool, typer.Option("--slurm", help="Run each trial as a job, as the [slurm] table says.")]
+Retry = Annotated[
+    list[str] | None, typer.Option(metavar="STATUS,...", help="Run trials that ended so again, such as fail,timeout.")
 ]
 Step = Annotated[int | None, typer.Option(min=1, help="The step of a kept checkpoint; the newest unless given.")]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwise.cli.arguments import Overrides
+from shardwise.cli.writing import writing
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ def convert(
     ignore: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Leaves out a key that is refused.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run file that exists.")] = False,
 ) -> None:
-    """Turn another trainer's settings into a run file, and say what became of each key.
+    """Turn another trainer's settings into a run file.
+
+    It says of each key whether it is used, used with a difference, or without effect.
 
     \b
     Examples:
@@ -59,10 +62,8 @@ def convert(
     if target is None:
         print(tomli_w.dumps(table), end="")
     else:
-        try:
+        with writing(target):
             target.write_text(tomli_w.dumps(table), "utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {target}: {error.strerror}; give another --out") from None
     with redirect_stdout(sys.stdout if target else sys.stderr):
         _report(tool, sheet, target)
 

@@ -2,51 +2,37 @@
 
 import json
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from shardwise.cli.arguments import ModelName, Overrides, Step
+from shardwise.cli.arguments import AsJson, ModelName, Overrides, Step
 from shardwise.errors import InputError
 
+if TYPE_CHECKING:
+    from shardwise.cli.trained import Chosen
+    from shardwise.config.run import Run
 
-def eval(
-    model: ModelName,
-    overrides: Overrides = None,
-    step: Step = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
-) -> None:
-    """Give a model's loss on each validation set: data.holdout, and those named in data.validation.
+
+def eval(model: ModelName, overrides: Overrides = None, step: Step = None, as_json: AsJson = False) -> None:
+    """Give a model's loss on each validation set.
+
+    The sets are the part that data.holdout keeps out of training, and those named in data.validation.
 
     \b
     Examples:
       shardwise eval runs/demo --step 300
       shardwise eval HuggingFaceTB/SmolLM2-135M-Instruct data.validation.notes=notes.txt
     """
-    from shardwise.cli.terminal import console, say
+    from shardwise.cli.bars import working
+    from shardwise.cli.job import mute_followers
+    from shardwise.cli.terminal import say
     from shardwise.cli.trained import announce, choose_model
-    from shardwise.config.data import Data
-    from shardwise.config.load import changed
     from shardwise.data.dataset import Dataset
-    from shardwise.data.tokenizer import named_tokenizer
-    from shardwise.data.tokenizer_files import MAIN
     from shardwise.program.lower import lower
-    from shardwise.train.job import place_in_started_job
     from shardwise.train.launch import Call, check_size, launch
-    from shardwise.train.origin import FOLDER
 
-    place = place_in_started_job()
-    leads = place is None or place.rank == 0
-    console.quiet = as_json or not leads
+    leads = mute_followers()
     chosen = choose_model(model, step, overrides or ())
-    run, data = chosen.run, chosen.run.data
-    if chosen.out and data.tokenizer is None and (kept := chosen.out / FOLDER / MAIN).is_file():
-        is_bytes = named_tokenizer(Data(tokenizer=str(kept))).vocab_size == 256
-        run = run if is_bytes else changed(run, {"data": {"tokenizer": str(kept)}})  # the source may have gone
-    holds_out = data.holdout or (chosen.out and data.paths is None)  # the demo corpus has a held-out part of its own
-    if data.validation and not holds_out:  # then the training data is not needed, and may be far away
-        first = next(iter(data.validation.values()))
-        run = changed(run, {"data": {"paths": first, "weights": None}})
+    run = _with_data_at_hand(chosen)
     check_size(run.layout.ranks)
     lower(run, training=False)
     dataset = Dataset(run)
@@ -56,11 +42,30 @@ def eval(
     if leads:
         announce(chosen)
     work = Call("shardwise.train.inference:evaluate", (run, chosen.weights))
-    losses: dict[str, float] = launch(work, run.layout.ranks, run.train, announce, watch=run.watch)[0]
+    with working("evaluating"):
+        losses: dict[str, float] = launch(work, run.layout.ranks, run.train, announce, watch=run.watch)[0]
     forced = {"forced_routing": run.routing.force} if run.model.moe_layers and run.routing.force != "none" else {}
     if as_json and leads:
         finite = {key: loss if math.isfinite(loss) else None for key, loss in losses.items()}
         print(json.dumps({"step": getattr(chosen.weights, "step", 0)} | finite | forced))
-    for key, loss in losses.items():
+    for key, loss in () if as_json else losses.items():
         name = key.partition("/")[2] or "held out"
         say(f"{name}: loss {loss:.4f}, perplexity {math.exp(min(loss, 700)):.4g}{'  (forced routing)' * bool(forced)}")
+
+
+def _with_data_at_hand(chosen: "Chosen") -> "Run":
+    """A run's source and its training data may have gone, or be far away."""
+    from shardwise.config.data import Data
+    from shardwise.config.load import changed
+    from shardwise.data.tokenizer import named_tokenizer
+    from shardwise.data.tokenizer_files import MAIN
+    from shardwise.train.origin import FOLDER
+
+    run, data = chosen.run, chosen.run.data
+    if chosen.out and data.tokenizer is None and (kept := chosen.out / FOLDER / MAIN).is_file():
+        is_bytes = named_tokenizer(Data(tokenizer=str(kept))).vocab_size == 256
+        run = run if is_bytes else changed(run, {"data": {"tokenizer": str(kept)}})
+    holds_out = data.holdout or (chosen.out and data.paths is None)  # the demo corpus has a held-out part of its own
+    if data.validation and not holds_out:
+        return changed(run, {"data": {"paths": next(iter(data.validation.values())), "weights": None}})
+    return run

@@ -1,6 +1,5 @@
 """`shardwise export`."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -34,18 +33,19 @@ def export(
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder.
 
+    It holds the weights, the config and the tokenizer, and transformers loads it as it is.
+
     \b
     Example:
       shardwise export runs/demo models/demo --precision bf16
     """
-    from rich.progress import Progress
-
     from shardwise.checkpoint.export import exported_tensors, write_weights
-    from shardwise.cli.terminal import console, counted, fact, rounded, say
+    from shardwise.cli.bars import working
+    from shardwise.cli.terminal import counted, fact, rounded, say
     from shardwise.cli.trained import newest_or
     from shardwise.config.families import FAMILIES
     from shardwise.config.hf_export import to_hf_config
-    from shardwise.train.origin import CONFIG, GENERATION, kept_table, kept_tokenizer
+    from shardwise.train.origin import CONFIG, GENERATION, kept_table, kept_tokenizer, write_settings
 
     with _draft_of(dest) as folder:
         saved = newest_or(out, step)
@@ -58,14 +58,10 @@ def export(
         # Left out, these would default to ids that were meant for the family's own vocabulary.
         ids = {key: generation.get(key, origin.get(key)) for key in ("bos_token_id", "eos_token_id")}
         config |= ids | {"torch_dtype": {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[width]}
-        for name, table in ((CONFIG, config), (GENERATION, generation | ids)):
-            (folder / name).write_text(json.dumps(table, indent=2) + "\n")
-        if tokenizer:
-            tokenizer.save(folder)
+        write_settings(folder, config, generation | ids, tokenizer)
         size = sum(each.bytes for each in tensors)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("writing", total=size)
-            write_weights(saved, tensors, folder, round(shard_gb * 1e9), lambda done: bar.advance(task, done))
+        with working("writing", size) as bar:
+            write_weights(saved, tensors, folder, round(shard_gb * 1e9), bar.advance)
     fact("model", f"step {saved.step} of {home}, as {config['architectures'][0]}")
     fact("wrote", f"{counted(len(tensors), 'tensor')} in {width} ({rounded(size)}B) to {dest}")
     for note in _differences(run, "num_nextn_predict_layers" in config, tokenizer is not None):
@@ -103,6 +99,6 @@ def _draft_of(dest: str) -> Iterator[Path]:
         else:
             draft.rename(path)
     except OSError as error:
-        raise RunError(f"cannot write {dest}: {error.strerror}") from None
+        raise RunError(f"cannot write {dest}: {error.strerror}; make room there, or give another folder") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.arguments import ModelName, Overrides, Step
+from shardwise.cli.arguments import AsJson, ModelName, Overrides, Step
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
+    from shardwise.cli.trained import Chosen
     from shardwise.data.tokenizer import Tokenizer
-
-MAX_TOKENS = 2**20
 
 
 def generate(
@@ -23,9 +22,7 @@ def generate(
     chat: Annotated[
         bool, typer.Option("--chat", help="Put the prompt to the model through its chat template.")
     ] = False,
-    max_tokens: Annotated[
-        int, typer.Option("--max-tokens", "-n", min=1, max=MAX_TOKENS, help="New tokens at most.")
-    ] = 128,
+    max_tokens: Annotated[int, typer.Option("--max-tokens", "-n", min=1, max=2**20, help="New tokens at most.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, max=1e6, help="0 takes the likeliest token each time.")] = 0.7,
     top_p: Annotated[
         float, typer.Option(min=1e-9, max=1, help="Draw from the likeliest tokens that add up to this.")
@@ -39,92 +36,82 @@ def generate(
         int | None, typer.Option(min=1, help="Ranks to spread the experts over; layout.ep=N says the same.")
     ] = None,
     step: Step = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the new ids and text as one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write text with a model.
+
+    With --json it prints one object at the end: prompt_ids, the new ids, and their text.
 
     \b
     Examples:
       shardwise generate runs/demo -p "def " --ep 2
       shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct --chat -p "What is a tensor?"
     """
-    from shardwise.cli.terminal import console, say
-    from shardwise.cli.trained import announce, choose_model
-    from shardwise.config.load import for_generation
-    from shardwise.data.tokenizer import tokenizer_of
-    from shardwise.train.events import Started
-    from shardwise.train.job import place_in_started_job
-    from shardwise.train.launch import Call, check_size, launch
-    from shardwise.train.origin import GENERATION, kept_table, kept_tokenizer, source_config
+    from shardwise.cli import prompting
+    from shardwise.cli.job import mute_followers
+    from shardwise.cli.terminal import say
+    from shardwise.cli.trained import announce
+    from shardwise.train.launch import Call, launch
     from shardwise.train.sampling import Sampling
 
-    place = place_in_started_job()
-    leads = place is None or place.rank == 0
-    console.quiet = as_json or not leads
+    leads = mute_followers()
     overrides = [*(overrides or ()), *([f"layout.ep={ep}"] if ep else ())]
-    of_layout = [each for each in overrides if each.startswith(("layout.", "layout="))]
-    if strays := [each for each in of_layout if not re.fullmatch(r"layout\.(ep|dp)=[1-9][0-9]{0,5}", each)]:
-        raise InputError(f"generate spreads only the experts, and cannot take {strays[0]}; use --ep N, from 1")
-    chosen = choose_model(model, step, [each for each in overrides if each not in of_layout])
-    ranks = place.ranks if place else max((int(each.partition("=")[2]) for each in of_layout), default=1)
-    run = for_generation(chosen.run, ranks)
-    check_size(ranks)
-    own_tokenizer = chosen.out and not any(each.startswith("data.") for each in overrides)
-    tokenizer = (kept_tokenizer(run, chosen.out) if own_tokenizer and chosen.out else None) or tokenizer_of(run)
-    tokens = _ids(ids) if ids is not None else _encoded(prompt, chat, tokenizer)
-    if max(tokens) >= run.model.vocab:
-        raise InputError(
-            f"the prompt has the id {max(tokens)}, and the model's vocabulary ends at {run.model.vocab - 1}"
-        )
-    if (room := (run.model.learned_positions or MAX_TOKENS) - len(tokens) + 1) < 1:
-        raise InputError(
-            f"the prompt has {len(tokens):,} tokens, and the model takes {len(tokens) + room - 1:,}; shorten it"
-        )
-    known = None if ids is not None else tokenizer.vocab_size
-    settings = kept_table(chosen.out, GENERATION) if chosen.out else source_config(run, GENERATION)
-    penalty = repetition_penalty or settings.get("repetition_penalty") or 1
-    ends = settings.get("eos_token_id")
-    stop_ids = [*tokenizer.stop_ids, *(ends if isinstance(ends, list) else [ends])]
-    sampling = Sampling(min(max_tokens, room), temperature, top_p, seed, penalty, stop_ids, known)
-
-    written: list[int] = []
-    shown = ""
-    context = tokens[-8:]  # some tokenizers drop the space before the first token that they decode
-    known_text = tokenizer.decode(context)
+    chosen, tokenizer = _model_and_tokenizer(model, step, overrides)
+    run, is_text = chosen.run, ids is None
+    tokens = prompting.encoded(prompt, chat, tokenizer) if ids is None else prompting.parsed_ids(ids)
+    own_penalty, own_ends = _habits(chosen)
+    sampling = Sampling(
+        prompting.room_after(tokens, run.model, max_tokens),
+        temperature,
+        top_p,
+        seed,
+        repetition_penalty or own_penalty,
+        stop_ids=[*tokenizer.stop_ids, *own_ends],
+        vocab=tokenizer.vocab_size if is_text else None,
+    )
+    written = prompting.Transcript(tokens, tokenizer if is_text else None)
 
     def show(event: object) -> None:
-        nonlocal shown
-        if isinstance(event, Started):
-            announce(event)
-            return say(prompt if ids is None and not chat else "", end="")
-        written.extend([event] if isinstance(event, int) else [])
-        text = (
-            ",".join(map(str, written)) if ids is not None else tokenizer.decode(context + written)[len(known_text) :]
-        )
-        if event is None or not text.endswith("\ufffd"):  # a letter may take several tokens
-            say(text[len(shown) :], end="\n" if event is None else "")
-            shown = text
+        announce(event)
+        new = written.add(event) if isinstance(event, int) else prompt * (is_text and not chat)
+        if not as_json:
+            say(new, end="")
 
     if leads:
         announce(chosen)
     work = Call("shardwise.train.inference:write", (run, chosen.weights, tokens, sampling))
-    launch(work, ranks, run.train, show, watch=run.watch)
-    show(None)
-    if as_json and leads:
-        print(json.dumps({"prompt_ids": tokens, "ids": written, "text": None if ids is not None else shown}))
+    launch(work, run.layout.ranks, run.train, show, watch=run.watch)
+    rest = written.finish()
+    if not as_json:
+        say(rest)
+    elif leads:
+        print(json.dumps({"prompt_ids": tokens, "ids": written.ids, "text": written.text if is_text else None}))
 
 
-def _ids(text: str) -> list[int]:
-    words = text.strip("[] ").replace(",", " ").split()
-    if not words or not all(word.isascii() and word.isdigit() and len(word) < 12 for word in words):
-        raise InputError(f"--ids {text} is not a list of token ids; write them as in 1,20,7")
-    return list(map(int, words))
+def _model_and_tokenizer(name: str, step: int | None, overrides: list[str]) -> tuple["Chosen", "Tokenizer"]:
+    from shardwise.cli.job import job_ranks
+    from shardwise.cli.trained import choose_model
+    from shardwise.config.load import for_generation
+    from shardwise.data.tokenizer import tokenizer_of
+    from shardwise.train.launch import check_size
+    from shardwise.train.origin import kept_tokenizer
+
+    of_layout = [each for each in overrides if each.startswith(("layout.", "layout="))]
+    if strays := [each for each in of_layout if not re.fullmatch(r"layout\.(ep|dp)=[1-9][0-9]{0,5}", each)]:
+        raise InputError(f"generate spreads only the experts, and cannot take {strays[0]}; use --ep N, from 1")
+    chosen = choose_model(name, step, [each for each in overrides if each not in of_layout])
+    ranks = job_ranks() or max((int(each.partition("=")[2]) for each in of_layout), default=1)
+    run = for_generation(chosen.run, ranks)
+    check_size(ranks)
+    names_another = any(each.startswith("data.") for each in overrides)
+    kept = kept_tokenizer(run, chosen.out) if chosen.out and not names_another else None
+    return chosen._replace(run=run), kept or tokenizer_of(run)
 
 
-def _encoded(prompt: str, chat: bool, tokenizer: "Tokenizer") -> list[int]:
-    if chat:
-        return tokenizer.encode_chat([{"role": "user", "content": prompt}])
-    tokens = [*tokenizer.opening, *tokenizer.encode_bare([prompt])[0].tolist()]
-    if not tokens and tokenizer.bos_id is None:
-        raise InputError('the model needs something to go on from; give --prompt "TEXT"')
-    return tokens or [tokenizer.bos_id or 0]
+def _habits(chosen: "Chosen") -> tuple[float, list[int]]:
+    """The repetition penalty and the end tokens of the model's own generation_config.json."""
+    from shardwise.train.origin import GENERATION, kept_table, source_config
+
+    settings = kept_table(chosen.out, GENERATION) if chosen.out else source_config(chosen.run, GENERATION)
+    ends = settings.get("eos_token_id")
+    return settings.get("repetition_penalty") or 1, ends if isinstance(ends, list) else [] if ends is None else [ends]

@@ -1,12 +1,19 @@
 """`shardwise lr-range`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardwise.cli.arguments import Overrides, RunName
+from shardwise.cli.writing import writing
 from shardwise.config.files import user_path
 from shardwise.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from shardwise.cli.trained import Chosen
+    from shardwise.config.run import Run
+    from shardwise.train.rate_range import Point
 
 
 def lr_range(
@@ -16,66 +23,76 @@ def lr_range(
     end: Annotated[float, typer.Option(min=1e-20, max=1e6, help="The last rate.")] = 1.0,
     steps: Annotated[int, typer.Option(min=5, max=10**6, help="Steps from one to the other.")] = 100,
 ) -> None:
-    """Train briefly at a rising learning rate, plot the loss in OUT/lr-range.svg, and suggest a rate.
+    """Suggest a learning rate.
+
+    It trains briefly at a rising rate, and plots the loss in OUT/lr-range.svg.
 
     \b
     Example:
       shardwise lr-range demo --steps 60
     """
-    from rich.progress import Progress
-
-    from shardwise.cli.rate_plot import draw_rates
-    from shardwise.cli.summary import print_cautions, print_layout
-    from shardwise.cli.terminal import console, fact, say
+    from shardwise.cli.job import job_ranks, mute_followers
     from shardwise.cli.trained import first_model
     from shardwise.config.curriculum import Curriculum
     from shardwise.config.load import changed, load_run
     from shardwise.data.dataset import Dataset
     from shardwise.program.lower import lower
-    from shardwise.train.events import Started
-    from shardwise.train.job import place_in_started_job
-    from shardwise.train.launch import Call, check_size, launch
-    from shardwise.train.rate_range import MARGIN, Point, lowest, suggested_rate
+    from shardwise.train.launch import check_size
 
     if not start < end:
-        raise InputError(f"--start {start:g} must be below --end {end:g}")
-    place = place_in_started_job()
-    console.quiet = place is not None and place.rank != 0
+        raise InputError(f"--start {start:g} must be below --end {end:g}; lower the one, or raise the other")
+    leads = mute_followers()
     rising = {"schedule": "exponential", "min_lr": start, "lr": end, "warmup_steps": 0}
     length = {"steps": steps, "tokens": None, "stop_at": None, "curriculum": Curriculum().model_dump()}
-    run = load_run(run_name, overrides or (), place.ranks if place else None)
-    run = changed(run, {"optimizer": rising, "train": length})
+    run = changed(load_run(run_name, overrides or (), job_ranks()), {"optimizer": rising, "train": length})
     check_size(run.layout.ranks)
     lower(run)
     Dataset(run).check_ids()
     chosen, plot = first_model(run, run.checkpoint.branch_optimizer), user_path(run.out) / "lr-range.svg"
-    try:
-        plot.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"out = {run.out!r} cannot be written ({error.strerror}); give another folder") from None
+    with writing(plot):  # better to fail now than after the steps
+        plot.parent.mkdir(exist_ok=True)
+    points = _try_rates(chosen)
+    if leads:
+        _report(run, points, plot)
+
+
+def _try_rates(chosen: "Chosen") -> list["Point"]:
+    from shardwise.cli.bars import working
+    from shardwise.cli.summary import print_cautions, print_layout
+    from shardwise.cli.terminal import fact
+    from shardwise.train.events import Started
+    from shardwise.train.launch import Call, launch
+
+    run, points = chosen.run, []
     fact("model", str(chosen))
     print_cautions(run)
     print_layout(run)
-    points: list[Point] = []
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting", total=steps)
+    with working("starting", run.steps) as bar:
 
-        def show(point: Point | Started) -> None:
+        def show(point: "Point | Started") -> None:
             if isinstance(point, Started):
                 return fact("device", point.device)
             points.append(point)
-            bar.update(task, advance=1, description=f"lr {point.lr:.1e}  loss {point.loss:.3f}")
+            bar.show(len(points), f"lr {point.lr:.1e}  loss {point.loss:.3f}")
 
-        work = Call("shardwise.train.rate_range:try_rates", (chosen.run, chosen.weights))
+        work = Call("shardwise.train.rate_range:try_rates", (run, chosen.weights))
         launch(work, run.layout.ranks, run.train, show, watch=run.watch)
-    if console.quiet:
-        return
+    return points
+
+
+def _report(run: "Run", points: list["Point"], plot: Path) -> None:
+    from shardwise.cli.rate_plot import draw_rates
+    from shardwise.cli.terminal import say
+    from shardwise.train.rate_range import MARGIN, Point, lowest, suggested_rate
+
     if len(points) < 3:
-        raise RunError(f"the loss blew up at once; use a --start below {start:g}")
+        raise RunError(f"the loss blew up at once; use a --start below {run.optimizer.min_lr:g}")
     forced = " (forced routing)" * bool(run.model.moe_layers and run.routing.force != "none")
     rate, best = suggested_rate(points), lowest(points)
-    plot.write_text(draw_rates(points, rate, f"Loss over {len(points)} steps, raw and smoothed{forced}"), "utf-8")
-    plot.with_suffix(".csv").write_text("".join(",".join(map(str, row)) + "\n" for row in (Point._fields, *points)))
+    table = "".join(",".join(map(str, row)) + "\n" for row in (Point._fields, *points))
+    with writing(plot):
+        plot.write_text(draw_rates(points, rate, f"Loss over {len(points)} steps, raw and smoothed{forced}"), "utf-8")
+        plot.with_suffix(".csv").write_text(table)
     say(f"\nThe smoothed loss was lowest, {best.smoothed:.3f}, at a rate of {best.lr:.1e}{forced}. The plot is {plot}.")
     if best is points[-1]:
         say("It was still falling at the end, so a higher --end may find a better rate.", style="yellow")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwise.cli.arguments import Overrides, RunName
+from shardwise.cli.arguments import AsJson, Overrides, RunName
+from shardwise.cli.writing import writing
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def plan(
     run_name: RunName,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    as_json: AsJson = False,
     tokens: Annotated[
         float | None, typer.Option(min=1, max=1e21, help="A budget such as 15e12, in place of the run's length.")
     ] = None,
@@ -35,6 +36,8 @@ def plan(
     rank: Annotated[int | None, typer.Option(min=0, help="For --dry-run; in the fullest stage unless given.")] = None,
 ) -> None:
     """Predict a run's memory and speed, with no GPU.
+
+    The hardware is that of cluster.name. A run that does not fit comes with the fewest changes that make it fit.
 
     \b
     Examples:
@@ -73,11 +76,8 @@ def _plan(run: "Run", tokens: float | None, as_json: bool) -> None:
     if as_json:
         budget = tokens or run.tokens_after(run.steps)
         hours = planned.gpu_hours(budget)
-        print(
-            json.dumps(
-                planned.summary() | {"tokens": budget, "gpu_hours": hours, "days": hours / 24 / run.layout.ranks}
-            )
-        )
+        cost = {"tokens": budget, "gpu_hours": hours, "days": hours / 24 / run.layout.ranks}
+        print(json.dumps(planned.summary() | cost))
         return
     from shardwise.cli.plan_report import print_plan
 
@@ -85,17 +85,16 @@ def _plan(run: "Run", tokens: float | None, as_json: bool) -> None:
 
 
 def _search(run: "Run", gpus: int, top: int, keep: list[str], effort: float, write: Path | None, as_json: bool) -> None:
-    from shardwise.cli.plan_report import print_search, working
+    from shardwise.cli.bars import working
+    from shardwise.cli.plan_report import print_search
     from shardwise.config.load import to_toml
     from shardwise.plan.search import Search
 
-    with working("searching") as progress:
-        found = Search(run, gpus, top, keep, progress, effort)
+    with working("searching", 1) as bar:
+        found = Search(run, gpus, top, keep, bar.show, effort)
     if write and found.shortlist:
-        try:
+        with writing(write):
             write.write_text(to_toml(found.shortlist[0].run), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {write}: {error.strerror}; give another path") from None
     if as_json:
         print(json.dumps([each.summary() for each in found.shortlist]))
     else:
@@ -105,7 +104,8 @@ def _search(run: "Run", gpus: int, top: int, keep: list[str], effort: float, wri
 
 
 def _dry_run(run: "Run", rank: int | None, as_json: bool) -> None:
-    from shardwise.cli.plan_report import print_dry_run, working
+    from shardwise.cli.bars import working
+    from shardwise.cli.plan_report import print_dry_run
     from shardwise.plan.planner import plan
     from shardwise.plan.workload import check_limits
 
@@ -115,8 +115,8 @@ def _dry_run(run: "Run", rank: int | None, as_json: bool) -> None:
     run, width = with_forced_routing(run), run.layout.stage_ranks
     planned = plan(run)
     rank = planned.stages.index(planned.fullest) * width if rank is None else rank
-    with working(f"rank {rank} on meta") as progress:
-        counted = dry_run(run, rank, lambda done, total: progress(done / total))
+    with working(f"rank {rank} on meta") as bar:
+        counted = dry_run(run, rank, lambda done, total: bar.show(done, total=total))
     stage = plan(run, rank % width).stages[rank // width]
     if as_json:
         sides: dict[str, Any] = {"dry_run": counted, "estimate": stage}

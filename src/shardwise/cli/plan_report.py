@@ -1,11 +1,11 @@
 """A plan, a search and a dry run, in words and tables."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardwise.cli.tables import print_table
 from shardwise.cli.terminal import counted, fact, rounded, say
 from shardwise.config.run import Run
 from shardwise.plan.ledger import Item
@@ -27,27 +27,6 @@ _SHARES = {
 }
 _MEASURABLE = {"compute": "products and attention", "memory_gb_s": "memory bandwidth", "memory_gib": "memory size"}
 _MEASURABLE |= {"link": "links within a node", "network": "the network between nodes"}
-
-
-def print_table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> None:
-    """The first row is the heading. Cells are set to the right, but for the `left` columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    say()
-    for number, row in enumerate(rows):
-        cells = (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        say("  ".join(cells).rstrip(), style=None if number else "bold")
-
-
-@contextmanager
-def working(label: str) -> Iterator[Callable[[float], None]]:
-    """A bar on standard error, which is told the share that is done."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=1)
-        yield lambda share: bar.update(task, completed=share)
 
 
 def print_plan(plan: Plan, tokens: float | None) -> None:
@@ -141,7 +120,8 @@ def _print_verdict(plan: Plan) -> None:
     say(f"It does NOT fit: {needs}.", style="bold red")
     if found := remedies(plan.run):
         rows = [
-            (shlex.join(each.overrides), f"{each.tensors / GIB:.1f} GiB", f"{each.slowdown - 1:+.0%}") for each in found
+            (shlex.join(each.overrides), f"{each.tensors / GIB:.1f} GiB", f"{each.slowdown - 1:+z.0%}")
+            for each in found
         ]
         print_table([("the cheapest changes that fit", "tensors, at most", "step time, roughly"), *rows])
     else:

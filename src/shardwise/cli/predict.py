@@ -12,7 +12,7 @@ MAX_ROWS = 100_000
 
 
 def predict(
-    tables: Annotated[list[Path], typer.Argument(metavar="TABLE.csv...", help="Tables with a run in each row.")],
+    tables: Annotated[list[Path], typer.Argument(metavar="TABLE.csv", help="Tables with a run in each row.")],
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one line of JSON for each row, and nothing else.")
     ] = False,
@@ -20,13 +20,16 @@ def predict(
         str | None, typer.Option(help="A preset or a file from probe, for the rows that shardwise ran.")
     ] = None,
 ) -> None:
-    """Predict the time and memory of runs of any framework, and score that on the rows that hold measurements.
+    """Predict the time and memory of each run in a table.
+
+    The runs may be of any framework. It scores itself on the rows that hold measurements.
 
     \b
     Example:
       shardwise predict runs/sweep/results.csv --cluster cluster.toml
     """
-    from shardwise.cli.plan_report import print_table, working
+    from shardwise.cli.bars import working
+    from shardwise.cli.tables import print_table
     from shardwise.cli.terminal import say
     from shardwise.config.cluster import Cluster
     from shardwise.plan.machine import find_machine
@@ -39,16 +42,13 @@ def predict(
     rows = [row for path in tables for row in read_rows(path, NEEDED, MAX_ROWS)]
     if not rows:
         raise InputError(f"{tables[0]} has no rows below its header; add a row for each run")
-    with working("predicting") as progress:
-        results = predict(rows, cluster, progress)
+    with working("predicting", 1) as bar:
+        results = predict(rows, cluster, bar.show)
     names = [row.cells.get("id") or row.cells.get("run_name") or f"{row.path.stem}:{row.line}" for row in rows]
     if as_json:
         for name, result in zip(names, results, strict=True):
-            print(
-                json.dumps(
-                    {"id": name} | (result._asdict() if isinstance(result, Prediction) else {"error": str(result)})
-                )
-            )
+            fields = result._asdict() if isinstance(result, Prediction) else {"error": str(result)}
+            print(json.dumps({"id": name} | fields))
         return
 
     made = [

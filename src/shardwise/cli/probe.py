@@ -15,26 +15,27 @@ def probe(
         int | None, typer.Option(min=1, help="Ranks to start here; unless given, every GPU, or 1, 2, 4, … on a CPU.")
     ] = None,
 ) -> None:
-    """Measure this machine, or the job that torchrun or srun started, and write a cluster file for plan.
+    """Measure the hardware, and write a cluster file for plan.
+
+    It measures this machine, or the job that torchrun or srun started.
 
     \b
-    Example:
-      shardwise probe -o cluster.toml && shardwise plan demo cluster.name=cluster.toml
+    Examples:
+      shardwise probe -o cluster.toml
+      shardwise plan demo cluster.name=cluster.toml
     """
-    from rich.console import Console
-
-    from shardwise.cli.plan_report import print_table
-    from shardwise.cli.terminal import console, counted, fact, say
-    from shardwise.train.job import place_in_started_job
+    from shardwise.cli.bars import working
+    from shardwise.cli.job import mute_followers
+    from shardwise.cli.tables import print_table
+    from shardwise.cli.terminal import counted, fact, say
     from shardwise.train.probe import probe, to_toml
 
-    place = place_in_started_job()
-    console.quiet = place is not None and place.rank != 0
+    leads = mute_followers()
     if out.suffix != ".toml" or out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
         raise InputError(f"cannot write the cluster file {out}; give a name ending in .toml, in a folder that exists")
-    with Console(stderr=True, quiet=console.quiet).status("starting the ranks") as status:
-        found = probe(ranks, on_step=lambda step: status.update(f"measuring {step}"))
-    if not console.quiet:
+    with working("starting the ranks") as bar:
+        found = probe(ranks, on_step=lambda step: bar.show(words=f"measuring {step}"))
+    if leads:
         out.write_text(to_toml(found), encoding="utf-8")
 
     hosts = found.findings["topology"]["ranks_by_host"]

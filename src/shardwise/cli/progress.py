@@ -32,6 +32,8 @@ class TrainingProgress:
         self._bar = Progress(*columns, console=console, refresh_per_second=4, expand=True)
         self._task = self._bar.add_task("", total=last_step, step="starting")
         console.on_broken_pipe = _go_on_unheard  # type: ignore[method-assign]
+        if console.is_terminal:
+            self._bar.start()
 
     def __call__(self, event: object) -> None:
         match event:
@@ -47,8 +49,6 @@ class TrainingProgress:
                 self._bar.update(self._task, completed=step)
             case Started(device):
                 fact("device", f"{device}\n")
-                if console.is_terminal:
-                    self._bar.start()
             case Stepped(metrics):
                 self._show(metrics)
             case Committed(step):

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.progress import Progress
-
 from shardwise.checkpoint.pretrained import find_weights
 from shardwise.checkpoint.reader import kept_steps, open_checkpoint
+from shardwise.cli.bars import working
 from shardwise.cli.summary import print_layout
-from shardwise.cli.terminal import console, fact, say
+from shardwise.cli.terminal import fact, say
 from shardwise.cli.trained import newest_or, overridden
 from shardwise.config.files import user_path
 from shardwise.config.load import changed, load_run
@@ -48,11 +47,8 @@ def replay(out: str, step: int, overrides: Sequence[str], full_size: bool) -> Re
     _print_samples(run, dataset, step, folder)
     run = changed(run, {"optimizer": EXACT_MUON}) if suspect.with_reference else run
     work = Call("shardwise.train.verify.replay:replay", (run, pretrained, suspect))
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("training up to it", total=step - suspect.after)
-        result: Replayed | None = launch(
-            work, run.layout.ranks, run.train, lambda _: bar.advance(task), watch=run.watch
-        )[0]
+    with working("training up to it", step - suspect.after) as bar:
+        result: Replayed | None = launch(work, run.layout.ranks, run.train, lambda _: bar.advance(), watch=run.watch)[0]
     return result and result._replace(reproduced=_print_result(result, recorded.get(step)))
 
 

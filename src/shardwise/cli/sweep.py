@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.arguments import Overrides, RunName
+from shardwise.cli.arguments import OnSlurm, Overrides, Retry, RunName
 
 if TYPE_CHECKING:
     from shardwise.sweep.folder import SweepFolder
@@ -15,12 +15,11 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 Where = Annotated[
     str, typer.Argument(metavar="RUN_OR_OUT", help="A sweep's folder, or the run file that it came from.")
 ]
-OnSlurm = Annotated[bool, typer.Option("--slurm", help="Run each trial as a job, as the [slurm] table says.")]
 
 
 @app.callback()
 def _group() -> None:
-    """Run many trials, and make a table, a page and a dataset of them.
+    """Run many trials, and make a table and a page of them.
 
     \b
     Example:
@@ -34,10 +33,7 @@ def run(
     overrides: Overrides = None,
     preview: Annotated[bool, typer.Option("--preview", help="List the trials and their cost, and run none.")] = False,
     slurm: OnSlurm = False,
-    retry: Annotated[
-        list[str] | None,
-        typer.Option(metavar="STATUS,...", help="Run trials that ended so again, such as fail,timeout."),
-    ] = None,
+    retry: Retry = None,
     try_all: Annotated[bool, typer.Option("--try-all", help="Run also what the planner is sure will not fit.")] = False,
 ) -> None:
     """Run the trials of the run file's [sweep] table. Run again, it goes on where it was.
@@ -50,6 +46,7 @@ def run(
     """
     from shardwise.cli import sweep_running as running
     from shardwise.cli import sweep_tables as tables
+    from shardwise.cli.bars import working
     from shardwise.cli.terminal import say
     from shardwise.config.load import load_table
     from shardwise.errors import InputError, RunError
@@ -61,8 +58,8 @@ def run(
     grid = Grid(load_table(run_name, overrides or ()))
     if not any((grid.sweep.grid, grid.sweep.variants, grid.sweep.gpus, grid.sweep.grad_acc)):
         raise InputError(f'{run_name} varies nothing; give it a [sweep.grid] table, such as "layout.dp" = [1, 2]')
-    with running.bar("expanding", grid.size) as advance:
-        expansion = grid.expand(advance)
+    with working("expanding", grid.size) as bar:
+        expansion = grid.expand(bar.advance)
     folder, trials = SweepFolder(grid.out), expansion.trials
     forecaster = Forecaster(not slurm, folder.cluster, try_all or "skipped" in retried)
 
@@ -75,7 +72,8 @@ def run(
         return show_plan()
     with running.sweeper(folder, forecaster, grid.sweep, [each.run for each in trials if each.run]) as sweeper:
         show_plan()
-        rows = sweeper.run(trials, retried).rows()
+        sweeper.reopen(trials, retried)
+        rows = sweeper.run(trials).rows()
     tables.print_results(rows, most=tables.GLIMPSE)
     if earlier := len(rows) - len(trials):
         say(f"{earlier:,} of them are from an earlier grid in this folder.")
@@ -115,14 +113,16 @@ def report(
     sources: Annotated[
         list[str],
         typer.Argument(
-            metavar="SOURCE... [KEY=VALUE]...", help="Sweeps' folders or run files, or CSV files of results."
+            metavar="SOURCE", help="Sweeps' folders, CSV files of results, or run files with their KEY=VALUE."
         ),
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PAGE.html", help="Unless given, report.html in the sweep.")
     ] = None,
 ) -> None:
-    """Write one page of charts and tables, from sweeps, from their results.csv, or from picotron's CSV files.
+    """Write one page of charts and tables.
+
+    It reads sweeps, their results.csv, and picotron's CSV files.
 
     \b
     Examples:
@@ -202,14 +202,13 @@ def trial(run_file: Path, probe: bool = False) -> None:
     Example:
       srun shardwise sweep trial runs/layouts/trials/NAME/run.toml
     """
+    from shardwise.cli.job import job_ranks
     from shardwise.config.load import load_run
     from shardwise.sweep.folder import TrialFolder
     from shardwise.sweep.preflight import probe_job
     from shardwise.sweep.trial import conduct
-    from shardwise.train.job import place_in_started_job
 
-    place = place_in_started_job()
-    run = load_run(str(run_file), (), place.ranks if place else None)
+    run = load_run(str(run_file), (), job_ranks())
     if probe:
         probe_job(TrialFolder(run_file.parent).cluster, run)
     else:

@@ -1,12 +1,11 @@
 """What `sweep run` and `tune` share: getting ready, and showing trials as they end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
+from shardwise.cli.bars import Bar, working
 from shardwise.cli.sweep_tables import COLOURS, outcome
-from shardwise.cli.terminal import console, fact, say
+from shardwise.cli.terminal import fact, say
 from shardwise.config.run import Run
 from shardwise.config.sweep import Sweep
 from shardwise.errors import InputError, RunError, suggest
@@ -28,16 +27,9 @@ def statuses_to_retry(given: list[str]) -> set[str]:
     return names
 
 
-@contextmanager
-def bar(words: str, total: int | None) -> Iterator[Callable[[], None]]:
-    with _progress() as progress:
-        task = progress.add_task(words, total=total)
-        yield lambda: progress.advance(task)
-
-
 def prune(forecaster: Forecaster, trials: Sequence[Trial]) -> None:
-    with bar("planning", len(trials)) as advance:
-        forecaster.prune(trials, advance)
+    with working("planning", len(trials)) as bar:
+        forecaster.prune(trials, bar.advance)
 
 
 @contextmanager
@@ -51,7 +43,7 @@ def sweeper(folder: SweepFolder, forecaster: Forecaster, sweep: Sweep, runs: Seq
         ready.take_over()
         if forecaster.is_local and sweep.probe:
             try:
-                with bar("probing this machine", None):
+                with working("probing this machine"):
                     probe_here(folder.cluster, runs[0])
             except RunError as error:
                 shown.warn(f"going on without the probe, in which {one_line(str(error))}")
@@ -72,9 +64,7 @@ class _Shown:
 
     def __init__(self) -> None:
         self.ledger: Ledger | None = None
-        self._progress, self._warned = _progress(), set[str]()
-        self._task = self._progress.add_task("")
-        self._open = set[str]()
+        self._bar, self._warned, self._open = Bar(), set[str](), set[str]()
 
     def __call__(self, ledger: Ledger) -> None:
         self.ledger, rows = ledger, ledger.rows()
@@ -82,10 +72,8 @@ class _Shown:
         for row in (row for row in rows if row["run_name"] in self._open and row["run_name"] not in still_open):
             say(f"{row['status']:<10} {label(row)}: {outcome(row)}", style=COLOURS.get(str(row["status"])))
         self._open = still_open
-        self._progress.update(
-            self._task, description=tally(rows), total=len(rows), completed=len(rows) - len(still_open)
-        )
-        self._progress.start() if still_open else self.close()
+        self._bar.show(len(rows) - len(still_open), tally(rows), total=len(rows))
+        self._bar.start() if still_open else self.close()
 
     def warn(self, words: str) -> None:
         if words not in self._warned:
@@ -93,9 +81,4 @@ class _Shown:
             fact("warning", words)
 
     def close(self) -> None:
-        self._progress.stop()
-
-
-def _progress() -> Progress:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+        self._bar.stop()

@@ -1,13 +1,12 @@
-"""A sweep's trials as tables for the terminal. They are plain lines, which stay quick at ten thousand rows."""
+"""A sweep's trials as tables for the terminal."""
 
 import time
-from collections.abc import Mapping, Sequence
-from itertools import starmap
+from collections.abc import Mapping
 
-from rich.cells import cell_len
 from rich.live import Live
 from rich.text import Text
 
+from shardwise.cli.tables import aligned
 from shardwise.cli.terminal import console, counted, fact, say
 from shardwise.sweep.columns import Row
 from shardwise.sweep.folder import SweepFolder
@@ -21,18 +20,6 @@ COLOURS = {"running": "blue", "oom": "yellow", "timeout": "magenta", "fail": "re
 LOOK_EVERY_S, ASK_SLURM_EVERY_S = 1, 10
 _FIGURES = {"gpus": "GPUs", "avg_tokens_s_gpu": "tokens/s/GPU", "avg_mfu": "MFU %", "step_time_s": "step s"}
 _FIGURES["peak_mem_gib"] = "peak GiB"
-
-
-def aligned(lines: Sequence[Sequence[str]], text_columns: int) -> list[str]:
-    """Text, then figures, and last a remark of any length."""
-    cleaned = [["".join(c if c.isprintable() else " " for c in cell) for cell in line] for line in lines]
-    widths = [max(map(cell_len, column)) for column in zip(*cleaned, strict=True)][:-1]
-
-    def padded(column: int, cell: str) -> str:
-        space = " " * (widths[column] - cell_len(cell))
-        return cell + space if column < text_columns else space + cell
-
-    return ["  ".join([*starmap(padded, enumerate(line[:-1])), line[-1]]).rstrip() for line in cleaned]
 
 
 def outcome(row: Row) -> str:
@@ -56,7 +43,7 @@ def print_preview(expansion: Expansion, ended: Mapping[str, str], listing: bool)
             if trial.name in ended:
                 remark = f"has ended: {ended[trial.name]}"
             lines.append([label(row), *(figure(row.get(each)) for each in columns), _hours(hours, bound), remark])
-        say("\n".join(aligned(lines, text_columns=1)) + "\n")
+        say("\n".join(aligned(lines, left=(0, -1))) + "\n")
     done = sum(trial.name in ended for trial in trials)
     others = {"already ended": done, "skipped": len(trials) - len(wanted) - done, "repeated": expansion.repeated}
     others["left out by the constraints"] = expansion.left_out
@@ -104,4 +91,4 @@ def _result_lines(rows: list[Row], most: int | None) -> list[tuple[str, str | No
     colours = ["bold", *(COLOURS.get(str(row["status"])) for row in shown)]
     more = [(f"and {len(rows) - len(shown):,} more", None)] if len(rows) > len(shown) else []
     total = f"\n{counted(len(rows), 'trial')}: {tally(rows)}."
-    return [*zip(aligned(lines, text_columns=2), colours, strict=True), *more, (total, None)]
+    return [*zip(aligned(lines, left=(0, 1, -1)), colours, strict=True), *more, (total, None)]

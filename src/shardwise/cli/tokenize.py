@@ -11,7 +11,7 @@ from shardwise.errors import InputError
 
 def tokenize(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Text, JSON Lines or Parquet files, or folders of them.")
+        list[str], typer.Argument(metavar="PATH", help="Text, JSON Lines or Parquet files, or folders of them.")
     ],
     out: Annotated[str, typer.Option("--out", "-o", metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
     tokenizer: Annotated[
@@ -34,7 +34,9 @@ def tokenize(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the files of an earlier result.")] = False,
 ) -> None:
-    """Turn raw files into Megatron's .bin and .idx, on all cores.
+    """Turn raw files into token files, ahead of training.
+
+    It writes Megatron's .bin and .idx, and works on all cores.
 
     \b
     Example:

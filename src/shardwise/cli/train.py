@@ -24,14 +24,19 @@ def train(
     fresh: Annotated[bool, typer.Option("--fresh", help="Start from step 1, setting an earlier run aside.")] = False,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the run to Slurm, as its [slurm] table says.")] = False,
 ) -> None:
-    """Train a model, or resume it. Starts its own ranks on this machine, or joins those that torchrun or srun started.
+    """Train a model, or resume it.
+
+    It starts its own ranks on this machine, or joins those that torchrun or srun started. Ctrl-C saves and stops.
 
     \b
-    Example:
+    Examples:
+      shardwise train demo
+      shardwise train run.toml --slurm
       shardwise train demo layout.dp=4 layout.ep=2 train.steps=100
     """
     hold_time_warning()
-    from shardwise.cli.terminal import console, say
+    from shardwise.cli.job import job_ranks, mute_followers
+    from shardwise.cli.terminal import say
     from shardwise.config.load import load_run
     from shardwise.errors import InputError
     from shardwise.program.lower import lower
@@ -42,11 +47,10 @@ def train(
     from shardwise.train.sinks import check_sinks
     from shardwise.train.slurm import check_slurm
 
-    place = place_in_started_job()
-    console.quiet = place is not None and place.rank != 0
+    leads, place = mute_followers(), place_in_started_job()
     if slurm and place:
         raise InputError("--slurm submits a job, and this process is a rank of one already; leave it out")
-    run = load_run(run_name, overrides or (), place.ranks if place else None)
+    run = load_run(run_name, overrides or (), job_ranks())
     if run.layout.auto and slurm:
         raise InputError(
             f"--slurm must know how many GPUs to ask for, and layout = 'auto' does not say; run `shardwise plan "
@@ -59,7 +63,7 @@ def train(
     check_sinks(run)
     check_slurm(run.slurm)
     lower(run)
-    if not console.quiet and (warning := fit_warning(run, place.local_ranks if place else run.layout.ranks, not slurm)):
+    if leads and (warning := fit_warning(run, place.local_ranks if place else run.layout.ranks, not slurm)):
         say(f"warning: {warning}", style="yellow")
     if slurm:
         return _submit(run, fresh)
@@ -75,27 +79,15 @@ def _train(run: "Run", job: "Job", folder: "RunFolder", fresh: bool) -> "Ended":
     from shardwise.cli.progress import TrainingProgress
     from shardwise.cli.summary import print_cautions, print_export_warning, print_layout, print_model
     from shardwise.cli.terminal import fact, say
-    from shardwise.config.files import user_path
     from shardwise.config.load import changed
     from shardwise.data.dataset import Dataset, with_epochs
     from shardwise.train.events import Ended
     from shardwise.train.launch import Call, preload
-    from shardwise.train.origin import keep_origin
-    from shardwise.train.start import Start, choose_start, paced
+    from shardwise.train.start import Start, begin, paced
 
-    run = with_epochs(run)
-
-    def begin() -> Start:
-        start = choose_start(run, folder, fresh)
-        if not start.finished_at:
-            folder.begin(changed(run, start.inherited), start.attempt)
-            if run.checkpoint.enabled:
-                keep_origin(run, folder, user_path(start.source) if start.source and not start.resumes else None)
-        return start
-
-    dataset = Dataset(run)
+    dataset = Dataset(run := with_epochs(run))
     dataset.check_ids()
-    start = job.decide(Start, begin)
+    start = job.decide(Start, lambda: begin(run, folder, fresh))
     if start.finished_at:
         _print_finished(run, start)
         return Ended(start.finished_at)
@@ -116,6 +108,9 @@ def _train(run: "Run", job: "Job", folder: "RunFolder", fresh: bool) -> "Ended":
     if not ended.signal:
         model = f", the model in {checkpoint}" if run.checkpoint.enabled else ""
         say(f"Done. The metrics are in {folder.metrics}{model}.")
+        if run.checkpoint.enabled:
+            out = shlex.quote(folder.out)
+            say(f"To try it: shardwise generate {out} -p TEXT. For transformers: shardwise export {out} FOLDER")
     elif run.checkpoint.enabled:
         again = "The same command resumes" + ", without --fresh" * fresh
         say(f"Stopped by {signal.Signals(ended.signal).name}, and saved {checkpoint}. {again}.")
@@ -164,15 +159,8 @@ def _print_finished(run: "Run", start: "Start") -> None:
 
     for damage in start.damage:
         say(f"warning: {damage}", style="yellow")
-    limit = (
-        "train.stop_at"
-        if run.last_step < run.steps
-        else "data.epochs"
-        if run.data.epochs
-        else "train.tokens"
-        if run.train.tokens
-        else "train.steps"
-    )
+    length = "data.epochs" if run.data.epochs else "train.tokens" if run.train.tokens else "train.steps"
+    limit = "train.stop_at" if run.last_step < run.steps else length
     further = f"To go on, raise {limit}. " * run.checkpoint.enabled
     say(f"{run.out} holds a run that finished at step {start.finished_at}.")
     say(f"{further}To start afresh, add --fresh or give another out.")

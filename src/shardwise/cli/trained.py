@@ -12,9 +12,11 @@ from shardwise.checkpoint.changes import check_branch, inheritance
 from shardwise.checkpoint.pretrained import find_weights
 from shardwise.checkpoint.reader import Saved, kept_steps, open_checkpoint
 from shardwise.checkpoint.shelf import owner
+from shardwise.cli.job import job_ranks
 from shardwise.config.files import Table, user_path
 from shardwise.config.layout import Layout
 from shardwise.config.load import changed, load_run, make_run, merge, parse_override
+from shardwise.config.presets import RUNS
 from shardwise.config.run import Run
 from shardwise.errors import InputError
 from shardwise.train.events import Started
@@ -63,7 +65,7 @@ def overridden(run: Run, overrides: Sequence[str], own_layout: bool) -> Run:
 
 
 def choose_model(name: str, step: int | None, overrides: Sequence[str]) -> Chosen:
-    path, place = user_path(name), place_in_started_job()
+    path = user_path(name)
     on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.is_dir()
     if on_hub or (path / "config.json").is_file():
         if step is not None:
@@ -76,7 +78,9 @@ def choose_model(name: str, step: int | None, overrides: Sequence[str]) -> Chose
     if path.is_dir():
         saved = newest_or(name, step)
         return _at_checkpoint(overridden(saved.run, overrides, own_layout=False), saved)
-    run = load_run(name, overrides, place.ranks if place else None)
+    if name not in RUNS and not path.exists():
+        raise InputError(f"there is no {name}; give a run's folder, a run file, a Hugging Face folder or a hub id")
+    run = load_run(name, overrides, job_ranks())
     return _at_checkpoint(run, newest_or(run.out, step)) if step or kept_steps(run.out) else first_model(run)
 
 

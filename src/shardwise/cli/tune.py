@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.arguments import Overrides, RunName
-from shardwise.cli.sweep import OnSlurm
+from shardwise.cli.arguments import OnSlurm, Overrides, Retry, RunName
 
 
 def tune(
@@ -20,11 +19,14 @@ def tune(
         list[str] | None, typer.Option(metavar="KEY", help="A key of the layout, or micro_batch, to leave as it is.")
     ] = None,
     slurm: OnSlurm = False,
+    retry: Retry = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="RUN.toml", help="Unless given, tuned.toml in out.")
     ] = None,
 ) -> None:
-    """Find the fastest layout: measure the planner's best few in short trials, and write the winner as a run file.
+    """Find the fastest layout by measuring.
+
+    It runs the planner's best few as short trials, and writes the winner as a run file.
 
     \b
     Examples:
@@ -32,7 +34,8 @@ def tune(
       shardwise tune big.toml --gpus 256 --slurm -o fastest.toml
     """
     from shardwise.cli import sweep_running as running
-    from shardwise.cli.sweep_tables import aligned
+    from shardwise.cli.bars import working
+    from shardwise.cli.tables import aligned
     from shardwise.cli.terminal import say
     from shardwise.config.load import load_table, to_toml
     from shardwise.errors import InputError, RunError
@@ -44,6 +47,7 @@ def tune(
     from shardwise.sweep.wording import figure, label
     from shardwise.train.launch import check_size
 
+    retried = running.statuses_to_retry(retry or [])
     refuse_secrets(table := load_table(run_name, overrides or ()))
     run = tuning.starting_point(table, keep or ())
     if not slurm:
@@ -52,19 +56,20 @@ def tune(
     output = output or folder.path.with_name("tuned.toml")
     if output.suffix != ".toml":
         raise InputError(f"the tuned run is written as TOML, and {output} is not named so; end its name in .toml")
-    forecaster = Forecaster(not slurm, folder.cluster)
+    forecaster = Forecaster(not slurm, folder.cluster, "skipped" in retried)
     with running.sweeper(folder, forecaster, run.sweep, [relaid(run, dp=gpus, tp=1, pp=1, cp=1)]) as sweeper:
-        with running.bar("searching", None):
+        with working("searching"):
             plans = tuning.shortlist(forecaster.on_hardware(run), gpus, trials, keep or ())
-        ranked = tuning.race(table, plans, trials, steps, sweeper)
+        ranked = tuning.race(table, plans, trials, steps, sweeper, retried)
 
     lines = [["layout", "simulated s", "measured s", "tokens/s/GPU", "peak GiB", ""]]
     for planned, row, reason in ranked:
         measured = (figure(row.get(column)) for column in ("step_time_s", "avg_tokens_s_gpu", "peak_mem_gib"))
         lines.append([label(row), figure(planned.step_time_s), *measured, reason])
-    listing = aligned(lines, text_columns=1)
+    listing = aligned(lines, left=(0, -1))
     say("\n" + "\n".join(listing))
     if ranked[0].row["status"] != "completed":
-        raise RunError(f"no layout completed; the logs are in {folder.path}. Remove that folder to try them again")
+        endings = ",".join(sorted({str(each.row["status"]) for each in ranked}))
+        raise RunError(f"no layout completed; see the logs in {folder.path}, mend the cause, and add --retry {endings}")
     write(output, "".join(f"# {line}\n" for line in listing) + "\n" + to_toml(tuning.tuned(run, ranked[0])))
     say(f"\nWrote {output}. To train it: shardwise train {shlex.quote(str(output))}" + " --slurm" * slurm)

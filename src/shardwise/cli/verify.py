@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.arguments import Overrides, RunName
+from shardwise.cli.arguments import Overrides
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,14 +16,18 @@ SHOWN_FAULTS = 8
 
 
 def verify(
-    run_name: RunName,
+    run_name: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run file or a built-in run; with --step, a run's folder.")
+    ],
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="Steps to compare.")] = 3,
     max_ranks: Annotated[int, typer.Option(min=1, help="Shrink a layout with more ranks than this.")] = 16,
     full_size: Annotated[bool, typer.Option("--full-size", help="Shrink nothing.")] = False,
     step: Annotated[int | None, typer.Option(min=1, help="Replay this step of the run in the folder RUN.")] = None,
 ) -> None:
-    """Run a few steps in the run's layout and in one plain process, and compare them. Exits 0 only if they agree.
+    """Prove that a layout computes the right gradient.
+
+    It takes a few steps in the run's layout and in one plain process, and exits 0 only if they agree.
 
     \b
     Examples:
@@ -31,25 +35,25 @@ def verify(
       shardwise verify runs/demo --step 317
     """
     from shardwise.checkpoint.pretrained import find_weights
+    from shardwise.cli.bars import working
+    from shardwise.cli.job import job_ranks, mute_followers
     from shardwise.cli.summary import print_layout, print_model
-    from shardwise.cli.terminal import console, fact, say
+    from shardwise.cli.terminal import fact, say
     from shardwise.config.load import load_run
     from shardwise.config.presets import RUNS
     from shardwise.data.dataset import Dataset, with_epochs
     from shardwise.program.lower import lower
-    from shardwise.train.job import place_in_started_job
     from shardwise.train.launch import Call, check_size, launch
     from shardwise.train.verify.shrink import differences, lost_features, shrink
 
-    place = place_in_started_job()
-    console.quiet = place is not None and place.rank != 0
+    mute_followers()
     if step is not None:
         return _replay(run_name, step, overrides or (), full_size)
     if Path(run_name).is_dir() and run_name not in RUNS:
         raise InputError(f"{run_name} is a folder; give a run file, or add --step N to replay a step of the run there")
-    given = with_epochs(load_run(run_name, overrides or (), place.ranks if place else None))
+    given = with_epochs(load_run(run_name, overrides or (), job_ranks()))
     lower(given)
-    run = given if full_size else shrink(given, place.ranks if place else max_ranks)
+    run = given if full_size else shrink(given, job_ranks() or max_ranks)
     check_size(run.layout.ranks)
     own_data = run.data.paths is not None and run.model.vocab == given.model.vocab
     if given.data.paths is not None and not own_data:
@@ -63,7 +67,8 @@ def verify(
     fact("data", ", ".join(run.data.paths or ()) if own_data else "random tokens, some of them unlabelled")
     print_layout(run)
     work = Call("shardwise.train.verify.run:verify", (run, pretrained, None if own_data else dataset, steps))
-    report = launch(work, run.layout.ranks, run.train, on_event=print)[0]
+    with working("comparing", steps) as bar:
+        report = launch(work, run.layout.ranks, run.train, bar.show)[0]
     if report:
         print_report(report, steps)
         if lost := lost_features(given, run):
@@ -83,24 +88,22 @@ def _replay(out: str, step: int, overrides: Sequence[str], full_size: bool) -> N
 
 
 def print_report(report: "Report", steps: int) -> None:
-    from rich.console import Console
-    from rich.table import Table
+    from shardwise.cli.tables import print_table
+    from shardwise.cli.terminal import counted, fact, say
 
-    from shardwise.cli.terminal import console, counted, fact, say
-
-    fact("device", f"{report.device}\n")
-    table = Table("check", "worst", "step", "error", "limit", "", box=None, pad_edge=False)
+    fact("device", report.device)
+    shown = []
     for check in dict.fromkeys(each.check for each in report.findings):
         ranked = sorted((each for each in report.findings if each.check == check), key=lambda each: each.severity)
         worst = list({each.subject: each for each in ranked}.values())
         worst.sort(key=lambda each: each.severity, reverse=True)
-        for each in [each for each in worst if not each.agrees][:SHOWN_FAULTS] or worst[
-            : 3 if check == "gradient" else 1
-        ]:
-            verdict = "ok" if each.agrees else f"WRONG {each.remark}"
-            cells = check, each.subject, str(each.step), f"{each.error:.1e}", f"{each.limit:.0e}" if each.limit else "0"
-            table.add_row(*cells, verdict, style=None if each.agrees else "red")
-    Console(markup=False, highlight=False, width=max(console.width, 160)).print(table)
+        wrong = [each for each in worst if not each.agrees]
+        shown += wrong[:SHOWN_FAULTS] or worst[: 3 if check == "gradient" else 1]
+    rows = [("check", "worst", "step", "error", "limit", "")]
+    for each in shown:
+        limit, verdict = f"{each.limit:.0e}" if each.limit else "0", "ok" if each.agrees else f"WRONG {each.remark}"
+        rows.append((each.check, each.subject, str(each.step), f"{each.error:.1e}", limit, verdict))
+    print_table(rows, left=(0, 1, -1), red=[number for number, each in enumerate(shown, 1) if not each.agrees])
     say()
     if report.ties:
         say(f"{counted(report.ties, 'route')} went the other way on a rounding tie; the reference followed the layout.")

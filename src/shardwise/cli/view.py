@@ -3,14 +3,15 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardwise.cli.arguments import Overrides
+from shardwise.cli.writing import writing
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ def view(
     link: Annotated[str | None, typer.Option(metavar="URL", help="A link under the shared player.")] = None,
     link_text: Annotated[str | None, typer.Option(metavar="TEXT", help="Its words; the URL unless given.")] = None,
 ) -> None:
-    """Watch one training step as a city: simulated from a run file, or measured from a run's folder.
+    """Watch one training step as a city.
+
+    A run file gives a simulated step, and a run's folder a measured one. The page is one file that works from disk.
 
     \b
     Examples:
@@ -43,6 +46,7 @@ def view(
       shardwise view runs/demo --perfetto step.pftrace
       shardwise view city-1024 --share site --url https://example.org/city
     """
+    from shardwise.cli.bars import working
     from shardwise.cli.terminal import fact
     from shardwise.view.perfetto import write_perfetto
     from shardwise.view.server import Server
@@ -54,22 +58,23 @@ def view(
         if address is not None:
             check_address(option, address, is_base=option == "--url")
     gc.set_threshold(200_000)  # a trace is many small tuples that stay, and the collector would walk them over and over
-    show = _open(source, overrides or (), step)
+    with working("laying out the step"):
+        show = _open(source, overrides or (), step)
     _print_step(show)
 
     if perfetto:
-        with _writing(perfetto):
+        with writing(perfetto):
             write_perfetto(show.trace, perfetto)
         fact("perfetto", str(perfetto))
     if share and url:
-        with _writing(share):
+        with writing(share), working("drawing"):
             write_site(show, share, url, Link(link, link_text or link) if link else None)
         fact("site", f"{share}, to be put at {url}")
     if output or not (serve or share or perfetto):
         path = output or (
             Path(source).expanduser() / "view.html" if show.measured else Path(f"{Path(source).stem}.html")
         )
-        with _writing(path):
+        with writing(path), working("drawing"):
             path.write_text(show.page(), "utf-8", "replace")
         fact("page", str(path))
         if not output:
@@ -92,7 +97,7 @@ def _open(source: str, overrides: Sequence[str], step: int | None) -> "Show":
     out = Path(os.path.expanduser(source))  # noqa: PTH111, since Path's own raises for an unknown user
     if not out.is_dir() or (source in RUNS and not traces_folder(out).is_dir()):
         if step is not None:
-            raise InputError(f"--step chooses among the recorded steps in a run's folder, and {source} is no folder")
+            raise InputError(f"--step chooses among a run's recorded steps, and {source} is no folder; give its out")
         run = load_run(source, overrides)
         return Show(run, simulate(run))
     measured = recorded_step(out, step)
@@ -107,9 +112,8 @@ def _open(source: str, overrides: Sequence[str], step: int | None) -> "Show":
 
 
 def _print_step(show: "Show") -> None:
-    from rich.table import Table
-
-    from shardwise.cli.terminal import console, fact, say
+    from shardwise.cli.tables import print_table
+    from shardwise.cli.terminal import fact, say
     from shardwise.view import words
     from shardwise.view.collectives import HEADINGS, collectives, footnote
     from shardwise.view.findings import difference
@@ -125,23 +129,8 @@ def _print_step(show: "Show") -> None:
     if show.measured and show.planned:
         fact("plan", difference(show.measured, show.planned.trace))
     if rows := collectives(trace):
-        table = Table(box=None, padding=(0, 0, 0, 2), pad_edge=False)
-        for i, heading in enumerate(HEADINGS):
-            table.add_column(heading, justify="right" if i else "left")
-        for row in rows:
-            table.add_row(*row.cells())
-        console.line()
-        console.print(table)
+        print_table([HEADINGS, *(row.cells() for row in rows)])
         say(footnote(trace) + "\n")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or path}: {error.strerror}; give another path") from None
 
 
 def _browse(url: str) -> None:

@@ -31,8 +31,15 @@ class Sweeper:
                 if not ledger.verdicts[name].is_final:
                     self.folder.trial(name).set_aside()
 
-    def run(self, trials: Sequence[Trial], retry: Collection[str] = ()) -> Ledger:
-        ledger, pause = self._enrol(trials, retry), FIRST_PAUSE_S
+    def reopen(self, trials: Sequence[Trial], statuses: Collection[str]) -> None:
+        """Those that have ended with one of these statuses become pending again."""
+        for trial in trials if statuses else ():
+            folder = self.folder.trial(trial.name)
+            if not trial.skipped and (verdict := folder.verdict()) and verdict.status in statuses:
+                folder.set_aside()
+
+    def run(self, trials: Sequence[Trial]) -> Ledger:
+        ledger, pause = self._enrol(trials), FIRST_PAUSE_S
         try:
             while True:
                 self.show(ledger)
@@ -51,12 +58,8 @@ class Sweeper:
             ledger.look(local_trial_lives=False, may_write=True)
             raise
 
-    def _enrol(self, trials: Sequence[Trial], retry: Collection[str]) -> Ledger:
+    def _enrol(self, trials: Sequence[Trial]) -> Ledger:
         """Trials of an earlier grid stay if they have been tried, or are still in the queue."""
-        for trial in trials if retry else ():
-            folder = self.folder.trial(trial.name)
-            if not trial.skipped and (verdict := folder.verdict()) and verdict.status in retry:
-                folder.set_aside()
         listed = {each.name: Listed(row=each.row, skipped=each.skipped) for each in trials}
         known, begun = self.folder.manifest().trials if self.folder.exists() else {}, self.folder.begun()
         earlier = {name: each for name, each in known.items() if name in begun and name not in listed}

@@ -7,7 +7,6 @@ import signal
 from contextlib import closing
 
 from shardwise.checkpoint.pretrained import find_weights
-from shardwise.config.files import user_path
 from shardwise.config.load import changed
 from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset, with_epochs
@@ -18,9 +17,8 @@ from shardwise.train.events import Stopping
 from shardwise.train.failure import Frozen, OutOfMemory
 from shardwise.train.folder import RunFolder
 from shardwise.train.launch import Call, open_job, preload
-from shardwise.train.origin import keep_origin
 from shardwise.train.sinks import check_sinks
-from shardwise.train.start import Start, choose_start
+from shardwise.train.start import Start, begin
 
 RANK_MODULE = "shardwise.sweep.rank"
 
@@ -34,13 +32,10 @@ def conduct(run: Run, in_sweep: bool) -> None:
         if isinstance(event, Stopping) and in_sweep:
             raise KeyboardInterrupt if event.signal == signal.SIGINT else SystemExit(128 + event.signal)
 
-    def begin() -> Start:
-        folder.excuse()  # a job that Slurm has requeued begins anew
-        start = choose_start(run, out, fresh=False)
-        out.begin(changed(run, start.inherited), start.attempt)
-        if run.checkpoint.enabled:
-            keep_origin(run, out, user_path(start.source) if start.source and not start.resumes else None)
-        return start
+    def begin_trial() -> Start:
+        folder.excuse()  # a job that Slurm has requeued begins anew, even if it had taken its last step
+        start = begin(run, out, fresh=False)
+        return begin(run, out, fresh=True) if start.finished_at else start
 
     preload(RANK_MODULE)
     try:
@@ -49,7 +44,7 @@ def conduct(run: Run, in_sweep: bool) -> None:
         run = with_epochs(run)
         Dataset(run).check_ids()
         with closing(out), open_job(run.layout.ranks, run.watch) as job:
-            start = job.decide(Start, begin)
+            start = job.decide(Start, begin_trial)
             run, pretrained = changed(run, start.inherited), None if start.source else find_weights(run)
             job.run(Call(f"{RANK_MODULE}:take_part", (run, start, pretrained, in_sweep)), run.train, hear)
     except (InputError, RunError) as error:

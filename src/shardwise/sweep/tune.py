@@ -55,14 +55,18 @@ def shortlist(run: Run, gpus: int, at_once: int, keep: Collection[str]) -> list[
     return plans
 
 
-def race(table: Table, plans: Sequence[Plan], at_once: int, steps: int, sweeper: Sweeper) -> list[Candidate]:
+def race(
+    table: Table, plans: Sequence[Plan], at_once: int, steps: int, sweeper: Sweeper, retry: Collection[str]
+) -> list[Candidate]:
     """The layouts that were tried, the winner first. `table` holds the run's keys."""
     entered: dict[str, tuple[Plan, Trial]] = {}
     for first in range(0, len(plans), at_once):
+        earlier = set(entered)
         for each in plans[first : first + at_once]:
             trial = _trial(table, each.run, steps)
             entered.setdefault(trial.name, (each, trial))
         sweeper.forecaster.prune(trials := [trial for _, trial in entered.values()])
+        sweeper.reopen([trial for trial in trials if trial.name not in earlier], retry)
         rows = best_first([row for row in sweeper.run(trials).rows() if row["run_name"] in entered])
         if rows[0]["status"] == "completed":
             break

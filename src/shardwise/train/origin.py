@@ -25,20 +25,24 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 
 def keep_origin(run: Run, run_folder: RunFolder, trunk: Path | None) -> None:
     """A branch starts from the copy that its trunk kept."""
-    if trunk and (trunk / FOLDER).is_dir():
-        with run_folder.writing():
-            shutil.copytree(trunk / FOLDER, run_folder.path / FOLDER, dirs_exist_ok=True)
-    folder, tables = (
-        run_folder.path / FOLDER,
-        {CONFIG: source_config(run, CONFIG), GENERATION: source_config(run, GENERATION)},
-    )
+    config, generation, folder = source_config(run), source_config(run, GENERATION), run_folder.path / FOLDER
     if tokenizer := _tokenizer_in_use(run):
-        with run_folder.writing():
-            tokenizer.save(folder)
-        tables[GENERATION] |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": list(tokenizer.stop_ids) or None}
-    for name, table in tables.items():
+        generation |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": list(tokenizer.stop_ids) or None}
+    with run_folder.writing():
+        if trunk and (trunk / FOLDER).is_dir():
+            shutil.copytree(trunk / FOLDER, folder, dirs_exist_ok=True)
+        write_settings(folder, config, generation, tokenizer)
+
+
+def write_settings(folder: Path, config: Table, generation: Table, tokenizer: Tokenizer | None) -> None:
+    """All of a Hugging Face folder but the weights. What is not known is left as it is there."""
+    if tokenizer:
+        tokenizer.save(folder)
+    for name, table in ((CONFIG, config), (GENERATION, generation)):
         if table:
-            run_folder.write(folder / name, json.dumps(table, indent=2) + "\n")
+            folder.mkdir(exist_ok=True)
+            (draft := folder / f"{name}.new").write_text(json.dumps(table, indent=2) + "\n", "utf-8")
+            draft.rename(folder / name)  # a run may be reading its own copy as its source
 
 
 def check_tokenizer(run: Run, out: Path) -> None:

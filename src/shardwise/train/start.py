@@ -13,11 +13,12 @@ from shardwise.checkpoint.manifest import Damaged
 from shardwise.checkpoint.pretrained import find_weights
 from shardwise.checkpoint.reader import Saved, kept_steps, open_checkpoint
 from shardwise.config.files import Table, user_path
+from shardwise.config.load import changed
 from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset
 from shardwise.errors import InputError
 from shardwise.train.folder import RunFolder
-from shardwise.train.origin import check_tokenizer
+from shardwise.train.origin import check_tokenizer, keep_origin
 
 
 class Start(BaseModel):
@@ -30,6 +31,16 @@ class Start(BaseModel):
     inherited: Table = {}  # settings that the checkpoint adds to the run's
     earlier: Path | None = None  # where an earlier run's files went
     damage: list[str] = []  # found in a finished run
+
+
+def begin(run: Run, folder: RunFolder, fresh: bool) -> Start:
+    """Chooses the start and, unless the run is finished, makes the folder ready for the ranks."""
+    start = choose_start(run, folder, fresh)
+    if not start.finished_at:
+        folder.begin(changed(run, start.inherited), start.attempt)
+        if run.checkpoint.enabled:
+            keep_origin(run, folder, user_path(start.source) if start.source and not start.resumes else None)
+    return start
 
 
 def choose_start(run: Run, folder: RunFolder, fresh: bool) -> Start:

@@ -25,8 +25,9 @@ def verify(run: Run, pretrained: Path | None, dataset: Dataset | None, steps: in
     trainer = Trainer(run, rank.device, pretrained)
     report = Report(describe(rank.device, trainer.precision, run.train))
     judge = start_judging(trainer, first_weights(run, pretrained), 1, report)
-    for _ in judged_steps(trainer, dataset or Dataset(run), range(1, steps + 1), judge):
-        pass
+    for step, _ in enumerate(judged_steps(trainer, dataset or Dataset(run), range(1, steps + 1), judge), 1):
+        if rank.index == 0:
+            rank.report(step)
     return report if rank.index == 0 else None
 
 

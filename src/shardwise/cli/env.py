@@ -1,0 +1,31 @@
+"""`shardwise env`."""
+
+import json
+
+from shardwise.cli.arguments import AsJson
+
+
+def env(as_json: AsJson = False) -> None:
+    """Print what a bug report needs.
+
+    That is versions, devices, NCCL, the compiler, Slurm and the environment variables that matter, without secrets. It
+    builds the CPU's kernels if they are not in the cache yet, and works even when PyTorch does not.
+
+    \b
+    Examples:
+      shardwise env
+      srun shardwise env --json
+    """
+    from shardwise.cli.bars import working
+    from shardwise.cli.env_facts import gather
+    from shardwise.cli.terminal import say
+
+    with working("asking PyTorch"):
+        sections = gather()
+    if as_json:
+        return print(json.dumps(sections))
+    width = max(len(name) for facts in sections.values() for name in facts)
+    for title, facts in sections.items():
+        say(title, style="bold")
+        for name, value in (facts or {"none": ""}).items():
+            say(f"  {name:<{width}}  {value}".rstrip())

@@ -1,0 +1,103 @@
+"""The facts of `shardwise env`. One that cannot be had is reported as such, and never stops the others."""
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import shardwise
+from shardwise.config.files import cache_folder
+from shardwise.sweep.secrets import HIDDEN, scrub
+
+Facts = dict[str, str]
+
+PACKAGES = "torch triton numpy safetensors tokenizers huggingface_hub pydantic typer rich transformers pyarrow"
+PATIENCE_S, TORCH_PATIENCE_S = 10, 300
+_RELEVANT = re.compile(
+    r"(SHARDWISE|CUDA|NCCL|GLOO|TORCH[A-Z]*|PYTORCH|TRITON|OMP|MKL|MALLOC|FI|UCX)_\w+"
+    r"|SLURM_(JOB_ID|JOB_PARTITION|NNODES|NTASKS|STEP_\w+|PROCID|LOCALID|[CG]PUS_\w+|RESTART_COUNT)"
+    r"|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|HF_(HOME|HUB_OFFLINE|TOKEN)|CC|CXX|LD_(PRELOAD|LIBRARY_PATH)"
+)
+_MAY_BE_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|JWT|AUTH|CREDENTIAL", re.IGNORECASE)
+
+
+def gather() -> dict[str, Facts]:
+    sections = {
+        "shardwise": {
+            "version": shardwise.__version__,
+            "folder": str(Path(shardwise.__file__).parent),
+            "cache": str(cache_folder()),
+            "python": f"{platform.python_version()} at {sys.executable}",
+        },
+        "packages": {name: _version(name) for name in PACKAGES.split()},
+        "machine": _machine(),
+        "pytorch": _pytorch(),
+        "programs": _programs(),
+        "environment": {
+            name: HIDDEN if _MAY_BE_SECRET.search(name) else value
+            for name, value in sorted(os.environ.items())
+            if _RELEVANT.fullmatch(name)
+        },
+    }
+    return {title: {name: scrub(value) for name, value in facts.items()} for title, facts in sections.items()}
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _machine() -> Facts:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.*)", listing.read_text(), re.MULTILINE) if listing.is_file() else None
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return {
+        "system": platform.platform(),
+        "cpu": named[1] if named else platform.machine(),
+        "cores": f"{usable} usable of {os.cpu_count()}",
+        "memory": f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.1f} GiB",
+    }
+
+
+def _programs() -> Facts:
+    try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or [next(filter(shutil.which, ("g++", "clang++")), "c++")]
+    except ValueError:
+        compiler = [os.environ["CXX"]]
+    commands = {
+        "c++": [*compiler, "--version"],
+        "nvidia driver": ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"],
+        "slurm": ["sbatch", "--version"],
+    }
+    answers = {name: _ask(command, PATIENCE_S) for name, command in commands.items()}
+    return {name: fault or said.partition("\n")[0] for name, (said, fault) in answers.items()}
+
+
+def _pytorch() -> Facts:
+    """From a process of its own, since a broken PyTorch or driver may crash or hang, and not only raise."""
+    said, fault = _ask([sys.executable, "-P", "-m", "shardwise.cli.env_torch"], TORCH_PATIENCE_S)
+    facts = dict(json.loads(line) for line in said.splitlines() if line.startswith('["'))
+    return facts | ({"error": fault} if fault else {})
+
+
+def _ask(command: list[str], patience_s: float) -> tuple[str, str]:
+    """What a program printed, and what went wrong if anything did."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=patience_s)
+    except subprocess.TimeoutExpired as late:
+        return (late.stdout or b"").decode(errors="replace"), f"no answer in {patience_s} s"
+    except OSError as error:
+        return "", "not found" if isinstance(error, FileNotFoundError) else str(error)
+    if done.returncode < 0:
+        return done.stdout, f"crashed: {signal.strsignal(-done.returncode)}"
+    last_words = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+    return done.stdout, f"failed: {last_words or done.returncode}" if done.returncode else ""
