@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check-js benchmark reference
+.PHONY: demo test check-js benchmark gpu docs reference
 
 demo: .venv/installed
 	$(BIN)/shardwise train demo --fresh
@@ -27,8 +27,17 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.step_speed
 	$(BIN)/python -m benchmarks.viewer
 
+gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu
+
+# `make test` builds the site just as strictly, and tries its search.
+docs: .venv/installed-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
+
 reference: .venv/installed
 	$(BIN)/python docs/reference.py > docs/run-file.md
+	$(BIN)/python docs/commands.py > docs/commands.md
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardwise needs Python 3.11 or later: run make PYTHON=python3.11")'

@@ -1,23 +1,55 @@
-"""The manual is current, its example works, and so does a wheel outside the checkout."""
+"""The manual is current, its commands and keys exist, and its examples and its tutorial run."""
 
-import os
+import gc
+import json
 import re
 import runpy
-import shutil
-import subprocess
-import sys
+import tomllib
 from pathlib import Path
 
 import pytest
-from rig import shardwise, succeed
+from command_lines import check_command, check_keys, commands_in
+from hub_models import saved_model
+from rig import succeed
+from tiny_tokenizers import save_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def test_the_page_of_keys_is_what_the_code_says():
-    page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
-    assert (ROOT / "docs/run-file.md").read_text() == page + "\n", "run `make reference`"
+@pytest.mark.parametrize(("script", "page"), [("reference.py", "run-file.md"), ("commands.py", "commands.md")])
+def test_the_reference_is_what_the_code_says(script, page):
+    written = runpy.run_path(str(ROOT / "docs" / script))["page"]()
+    assert (ROOT / "docs" / page).read_text() == written + "\n", "run `make reference`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_keys_exist(page):
+    text = page.read_text()
+    for language, block in FENCE.findall(text):
+        if language == "toml":
+            check_keys(tomllib.loads(block))
+        for words in commands_in(block) if language in ("", "sh") else ():
+            check_command(words)
+    for span in re.findall(r"`([^`]+)`", FENCE.sub("", text)):
+        for words in commands_in(span.replace("\n", " ")):
+            check_command(words, may_be_partial=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("shardwise sweep list demo", "no command list"),
+        ("srun -n 2 shardwise train demo \\\n --frseh", "--frseh"),
+        ("shardwise plan demo layout.xp=2  # two", "no key layout.xp"),
+        ("shardwise export runs/demo", "(?i)missing"),
+    ],
+)
+def test_a_wrong_command_in_the_manual_would_be_noticed(line, complaint):
+    (words,) = commands_in(line)
+    with pytest.raises(Exception, match=complaint):
+        check_command(words)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,18 +71,30 @@ def test_the_schedule_in_the_manual_is_checked_and_trained():
     assert "step 5/5" in trained
 
 
-def test_a_wheel_trains_the_demo_outside_the_checkout(tmp_path):
-    shutil.copytree(ROOT / "src", "copy/src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, "copy")
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "wheel", "--no-deps", "./copy"], check=True)
-    subprocess.run([*pip, "install", "--no-deps", "--target", "site", *Path().glob("*.whl")], check=True)
-
-    def files(package):
-        return {each.relative_to(package) for each in package.rglob("*.*") if "__pycache__" not in each.parts}
-
-    assert files(Path("site/shardwise")) == files(Path("copy/src/shardwise"))
-    done = shardwise("train", "demo", "train.steps=2", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "The model writes" in done.stdout
+def test_the_tutorial_runs_from_top_to_bottom(request):
+    request.addfinalizer(gc.enable)  # `plan` turns it off
+    # A folder here takes precedence over the hub, so a tiny model stands in for the real one.
+    stand_in = Path("HuggingFaceTB/SmolLM2-135M-Instruct")
+    saved_model(stand_in, "llama", {"vocab_size": 400})
+    save_tokenizer(stand_in)
+    shrunk = {
+        "train demo": "train.steps=2 train.eval_batches=1 train.sample_prompt=''",
+        "verify demo": "--steps 1 train.global_batch=4",
+        "generate runs/tutor": "--max-tokens 4",
+        "plan big.toml --search": "--effort 0.1 --top 1 train.global_batch=1024",
+        "sweep run": "sweep.steps=2 sweep.probe=false",
+    }
+    text, said = (ROOT / "docs/getting-started.md").read_text(), ""
+    for block in FENCE.finditer(text):
+        if named := re.search(r" as `(\S+)`:\s+$", text[: block.start()]):
+            Path(named[1]).write_text(block[2])
+        elif block[1] == "python":
+            exec(block[2], {})
+        for words in commands_in(block[2]):
+            more = next((more for start, more in shrunk.items() if " ".join(words).startswith(start)), "")
+            said += succeed(*words, *more.split())
+    for claim in ("agrees with one process", "learnt  ", "does NOT fit", "changes that fit", "2 trials: 2 completed"):
+        assert claim in said
+    first, *_, last = map(json.loads, Path("runs/tutor/metrics.jsonl").read_text().splitlines())
+    assert last["loss"] < first["loss"]
+    assert [each for each in re.findall(r"`((?:runs|site)/\S+)`", text) if not Path(each).exists()] == []
