@@ -161,6 +161,25 @@ class TestAgainstPyTorch:
         assert table.equal(expected)
 
 
+def test_many_widths_numbers_and_row_counts_all_stay_compiled(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def scale(out, x, factor):
+        out.copy_(x * factor + torch.compiler.is_compiling())
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    compiled, kinds = fusion.Compiled(scale), [(2, 0.5), (3, 0.5), (3, 1.5), (4, 2.0)]
+    for width, factor in kinds:
+        for rows in (5, 0, 9, 1, 7, 300):
+            compiled(out := torch.empty(rows, width), torch.ones(rows, width), factor)
+            assert (out == factor + 1).all()
+    assert len(graphs) == 3 * len(kinds)  # for the first count of rows, for any, and for one
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[None]

@@ -10,9 +10,11 @@ on `meta` it has nothing to do.
 import os
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
+from types import FunctionType
 from typing import Any, ParamSpec
 
 import torch
@@ -22,6 +24,7 @@ from shardwise.kernels import native, private
 P = ParamSpec("P")
 DEFINITIONS: dict[str, Callable[..., None]] = {}
 _operators = torch.library.Library("shardwise", "DEF")
+_copies = count()
 
 
 def fused(*written: str, compiles: bool = True) -> Callable[[Callable[P, None]], Callable[P, None]]:
@@ -46,24 +49,45 @@ def fused(*written: str, compiles: bool = True) -> Callable[[Callable[P, None]],
 
 
 class Compiled:
-    """A function that is compiled at its first call. If that fails, training goes on without, and says so."""
+    """A function that is compiled at its first call. If that fails, training goes on without, and says so.
+
+    `torch.compile` gives a function eight variants before it gives up, and turns any size or number that it has seen
+    change into a variable, which makes slower kernels. So each set of widths, types and numbers gets a function of its
+    own, in which only the count of rows can change.
+    """
 
     def __init__(self, plain: Callable[..., None]) -> None:
         self._plain = plain
-        self._chosen: Callable[..., None] | None = None
+        self._variants: dict[Hashable, Callable[..., None]] = {}
+        self._failed = False
 
     def __call__(self, *arguments: Any) -> None:
-        if self._chosen is None:
-            self._chosen = self._plain if _gpu_trouble() else torch.compile(self._plain)
         # The compiler would make another kernel for each tensor that is, or is not, part of a graph.
         arguments = tuple(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments)
-        try:
-            with torch.no_grad():
-                self._chosen(*arguments)
-        except private.compiler_errors() as error:
-            warnings.warn(f"{self._plain.__name__} runs unfused, and slower: {error}", stacklevel=1)
-            self._chosen = self._plain
-            self._plain(*arguments)
+        with torch.no_grad():
+            if self._failed or _gpu_trouble() or not arguments[0].numel():
+                return self._plain(*arguments)
+            key = tuple(map(_fixed_part, arguments))
+            if key not in self._variants:
+                self._variants[key] = torch.compile(_copy_of(self._plain))
+            try:
+                self._variants[key](*arguments)
+            except private.compiler_errors() as error:
+                warnings.warn(f"{self._plain.__name__} runs unfused, and slower: {error}", stacklevel=1)
+                self._failed = True
+                self._plain(*arguments)
+
+
+def _fixed_part(argument: Any) -> Hashable:
+    """The first half of a tensor's dimensions count rows: tokens, or sequences and positions."""
+    is_tensor = isinstance(argument, torch.Tensor)
+    return (argument.dtype, argument.shape[(argument.ndim + 1) // 2 :]) if is_tensor else argument
+
+
+def _copy_of(function: Callable[..., None]) -> Callable[..., None]:
+    """The compiler knows a function by its code, and what has changed in it by its name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    return FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
 def trouble(device: torch.device) -> str:
