@@ -104,6 +104,7 @@ def _print_inputs(plan: Plan) -> None:
         assumed = [fitted, links]
     (measured if load.is_measured else assumed).extend(routing)
     assumed += ["the reserve" + ", the host's pace, and how well transfers overlap" * (not machine.cpu)]
+    assumed += ["PyTorch's expert kernels in place of Triton's"] * (plan.run.train.expert_kernels == "triton")
     fact("measured", "; ".join(measured) or "nothing; `shardwise probe` measures a cluster")
     for place, text in enumerate(assumed):
         fact("" if place else "assumed", text)

@@ -43,6 +43,7 @@ def train(
     from shardwise.train.fitting import fit_warning, with_best_layout
     from shardwise.train.folder import RunFolder
     from shardwise.train.job import place_in_started_job
+    from shardwise.train.kernels import check_kernels
     from shardwise.train.launch import check_size, open_job
     from shardwise.train.sinks import check_sinks
     from shardwise.train.slurm import check_slurm
@@ -60,6 +61,7 @@ def train(
     run = with_best_layout(run, place) if run.layout.auto else run
     if not slurm:
         check_size(run.layout.ranks)
+        check_kernels(run)
     check_sinks(run)
     check_slurm(run.slurm)
     lower(run)

@@ -43,6 +43,7 @@ def verify(
     from shardwise.config.presets import RUNS
     from shardwise.data.dataset import Dataset, with_epochs
     from shardwise.program.lower import lower
+    from shardwise.train.kernels import check_kernels
     from shardwise.train.launch import Call, check_size, launch
     from shardwise.train.verify.shrink import differences, lost_features, shrink
 
@@ -55,6 +56,7 @@ def verify(
     lower(given)
     run = given if full_size else shrink(given, job_ranks() or max_ranks)
     check_size(run.layout.ranks)
+    check_kernels(run)
     own_data = run.data.paths is not None and run.model.vocab == given.model.vocab
     if given.data.paths is not None and not own_data:
         Dataset(given)  # unused here, but a run whose data cannot be read is not sound

@@ -8,7 +8,7 @@ from shardwise.config.architecture import Model
 from shardwise.config.optimizer import Optimizer
 from shardwise.config.parameters import logical_tensors
 from shardwise.config.routing import Routing
-from shardwise.config.run import divisors
+from shardwise.config.run import Train, divisors
 from shardwise.errors import InputError, either
 
 
@@ -93,6 +93,15 @@ def check_routing(model: Model, routing: Routing) -> None:
     if routing.force == "skewed" and routing.skew > (most := fewest / model.top_k - 1):
         raise InputError(
             f"routing.skew = {routing.skew:g} is more than all tokens on one expert would give; use at most {most:g}"
+        )
+
+
+def check_expert_kernels(model: Model, train: Train) -> None:
+    if train.expert_kernels == "triton" and model.moe_layers and (model.activation != "swiglu" or model.mlp_bias):
+        unmet = "model.mlp_bias = true" if model.mlp_bias else f"model.activation = {model.activation!r}"
+        raise InputError(
+            f"train.expert_kernels = 'triton' runs SwiGLU experts without biases, not {unmet}; "
+            "use train.expert_kernels = 'pytorch'"
         )
 
 

@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from shardwise.config.architecture import Model
-from shardwise.config.coherence import check_model
+from shardwise.config.coherence import check_expert_kernels, check_model
 from shardwise.config.curriculum import Curriculum
 from shardwise.config.explain import explain
 from shardwise.config.files import Table, read_table
@@ -108,6 +108,7 @@ def _validated(table: Table, job_ranks: int | None = None) -> Run:
     except ValidationError as error:
         raise InputError(explain(error, Run)) from None
     check_model(run.model)
+    check_expert_kernels(run.model, run.train)
     if not run.model.moe_layers and run.layout.expert_ranks > 1:
         run = run.model_copy(update={"layout": run.layout.model_copy(update={"ep": 1, "etp": 1})})
     if job_ranks and not run.layout.auto:

@@ -46,6 +46,8 @@ class Train(Section):
     """fp16: clean steps after which the loss scale doubles."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs when there is one for each rank."""
+    expert_kernels: Literal["pytorch", "triton"] = "pytorch"
+    """What trains the experts. `triton` is for SwiGLU without biases on a GPU; `plan` prices `pytorch` either way."""
     eval_every: CountOrZero = 0
     """Steps between validation losses. There is always one after the last step."""
     eval_batches: Count = 16

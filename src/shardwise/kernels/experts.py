@@ -1,7 +1,7 @@
 """A stack of experts on rows that each chose a few of them: sorted by expert, with no padding.
 
 Any stack can run in tiles: its rows are copied out, pass through an `Mlp`, and are added back. `gathering.py` has a
-faster way for most stacks on a CPU.
+faster way for most stacks on a CPU, and `triton_moe` a fused one for a GPU.
 
 N: rows, K: choices of a row, A: assignments to these experts, H: hidden width.
 """
@@ -25,11 +25,17 @@ class Assignments(NamedTuple):
 
 
 def run_experts(
-    rows_NH: Tensor, gates_NK: Tensor, assignments: Assignments, stack: Mlp, recompute: bool, watch: Watch | None = None
+    rows_NH: Tensor,
+    gates_NK: Tensor,
+    assignments: Assignments,
+    stack: Mlp,
+    recompute: bool,
+    watch: Watch | None = None,
+    triton: bool = False,
 ) -> Tensor:
     """For each row, the sum of its experts' outputs, each times its gate."""
     forget = recompute or not torch.is_grad_enabled()
-    out: Tensor = _Experts.apply(rows_NH, gates_NK, assignments, stack, forget, watch)
+    out: Tensor = _Experts.apply(rows_NH, gates_NK, assignments, stack, forget, watch, triton)
     return out
 
 
@@ -43,6 +49,7 @@ class _Experts(torch.autograd.Function):
         stack: Mlp,
         forget: bool,
         watch: Watch | None,
+        triton: bool,
     ) -> Tensor:
         experts, choices = len(stack.up.weight.data), gates_NK.shape[1]
         order_A = assignments.experts_NK.flatten().argsort(stable=True)[: assignments.total]
@@ -50,7 +57,11 @@ class _Experts(torch.autograd.Function):
         runs = Runs(order_A // choices, gates_NK.flatten()[order_A], ends_E)
         see = (lambda span, out: watch(order_A[span], out)) if watch else None
         kept: list[Tensor | None]
-        if gathering.suits(rows_NH, stack):
+        if triton:
+            from shardwise.kernels.triton_moe.stack import forward
+
+            out_NH, *kept = forward(rows_NH, runs, _slots(order_A, len(rows_NH), choices), stack, forget, see)
+        elif gathering.suits(rows_NH, stack):
             out_NH, wide_AU = gathering.forward(rows_NH, runs, stack, forget)
             kept = [wide_AU]
             if see:  # a second pass, since looking must not change how the results are rounded
@@ -58,19 +69,30 @@ class _Experts(torch.autograd.Function):
         else:
             out_NH, kept = _forward_in_tiles(rows_NH, runs, stack, forget, see)
         ctx.save_for_backward(rows_NH, order_A, runs.gate_A, ends_E, *([] if forget else kept))
-        ctx.stack, ctx.choices = stack, choices
+        ctx.stack, ctx.choices, ctx.triton = stack, choices, triton
         return out_NH
 
     @staticmethod
     def backward(ctx: Any, d_out_NH: Tensor) -> tuple[Tensor | None, ...]:
         rows_NH, order_A, gate_A, ends_E, *kept = ctx.saved_tensors
         stack, runs = ctx.stack, Runs(order_A // ctx.choices, gate_A, ends_E)
-        if kept and gathering.suits(rows_NH, stack) and stack.up.weight.prompt and stack.down.weight.prompt:
+        if ctx.triton:
+            from shardwise.kernels.triton_moe.stack import backward
+
+            slot_NK = _slots(order_A, len(rows_NH), ctx.choices)
+            d_rows_NH, d_gate_A = backward(d_out_NH, rows_NH, kept[0] if kept else None, runs, slot_NK, stack)
+        elif kept and gathering.suits(rows_NH, stack) and stack.up.weight.prompt and stack.down.weight.prompt:
             d_rows_NH, d_gate_A = gathering.backward(d_out_NH, rows_NH, kept[0], runs, stack)
         else:
             d_rows_NH, d_gate_A = _backward_in_tiles(d_out_NH, rows_NH, kept, runs, stack)
         d_gates = gate_A.new_zeros(len(rows_NH) * ctx.choices).index_copy_(0, order_A, d_gate_A)
-        return d_rows_NH, d_gates.view(-1, ctx.choices), None, None, None, None
+        return d_rows_NH, d_gates.view(-1, ctx.choices), None, None, None, None, None
+
+
+def _slots(order_A: Tensor, rows: int, choices: int) -> Tensor:
+    """The inverse of the order, with -1 for a choice that is not served here."""
+    place_A = torch.arange(len(order_A), device=order_A.device)
+    return order_A.new_full([rows * choices], -1).scatter_(0, order_A, place_A).view(rows, choices)
 
 
 def _tiles(rows_NH: Tensor, runs: Runs, stack: Mlp) -> Iterator[tuple[slice, Mlp]]:

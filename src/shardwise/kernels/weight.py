@@ -89,6 +89,10 @@ class Weight:
 
         self._submit(job)
 
+    def write_grad(self, write: Callable[[Tensor, bool], None]) -> None:
+        """`write(grad, add)` must reach all of the gradient, and overwrite it unless told to add."""
+        self._submit(lambda: write(self.grad, self.claim_grad()))
+
     def _submit(self, job: Job) -> None:
         if not self.frozen:
             self._backlog.submit(job)

@@ -14,6 +14,7 @@ from shardwise.kernels.mlp import KINDS, Activation, Mlp
 from shardwise.kernels.noise import key_of, uniform
 from shardwise.kernels.norm import Norm
 from shardwise.kernels.rope import Rotation, frequencies
+from shardwise.kernels.triton_moe.needs import check_triton
 from shardwise.kernels.weight import Matrix, Weight
 from shardwise.model.batch import MicroBatch
 
@@ -76,6 +77,13 @@ class Part:
     @property
     def forgets_wide_activations(self) -> bool:
         return self.run.layout.recompute == "selective"
+
+    @cached_property
+    def trains_experts_in_triton(self) -> bool:
+        """A dry run, like the planner, follows the PyTorch kernels."""
+        if wanted := self.run.train.expert_kernels == "triton" and self.mesh.device.type != "meta":
+            check_triton(self.run.train, self.mesh.device)
+        return wanted
 
     def norm(self, name: str) -> Norm:
         return Norm(self.weights[name], self.run.model.norm_eps, self.weights.get(f"{name}.bias"))
