@@ -1,0 +1,62 @@
+"""The two commands that wait for real hardware, rehearsed on CPU ranks."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from slurm_cluster import two_nodes
+
+ROOT = Path(__file__).parents[1]
+
+
+def benchmark(name, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
+    return done.returncode, (done.stdout + done.stderr).decode()
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def test_the_gpu_command_prints_its_figures_beside_the_targets():
+    status, said = benchmark("gpu", "--cpu", "--minutes", 20)
+    assert status == 0, said
+    assert re.search(r"\| pytorch \|.*\| 500 \| [\d.]+x \|", said)
+    assert re.search(r"\| pytorch \|.*\| [\d.]+x \| 1\.3x \|", said)
+    assert re.search(r"\| step, ms \| [\d.]+ \| [\d.]+ \|", said)
+    assert (said.count("| transformers |"), said.count("Skipped triton"), said.count(": done")) == (2, 2, 3)
+
+
+def test_a_part_fails_runs_out_of_time_or_is_skipped_by_name():
+    from benchmarks.gpu.__main__ import Part, run_part
+
+    assert run_part(Part(1, ["-c", "exit(3)"]), 60) == "FAILED"
+    assert run_part(Part(1, ["-c", "import time; time.sleep(600)"]), 0.1) == "OUT OF TIME"
+    assert run_part(Part(1, ["-c", "exit(3)"], ("no_such_module",)), 60).endswith("not installed: no_such_module")
+
+
+def test_the_acceptance_job_on_two_nodes(tmp_path):
+    with two_nodes():
+        status, said = benchmark("acceptance", "--cpu", "--ranks=2", "--srun=-N2", "--out", tmp_path)
+    assert status == 0, said
+    assert said.count(": passed") == 3
+    assert re.search(r"\| tokens/s \| [\d,]+ \| [\d,]+ \|", said)
+    assert re.search(r"bf16.*agrees", (tmp_path / "verify.log").read_text(), re.DOTALL)
+
+
+def test_the_acceptance_job_tells_a_wrong_resume():
+    from benchmarks.acceptance import KILLED, LAST, SAVED, resume_fault
+
+    def lines(steps, seconds, loss=5.0):
+        return {step: {"loss": loss, "step_time_s": seconds} for step in steps}
+
+    before, resumed = lines(range(1, KILLED), 1), range(SAVED + 1, LAST + 1)
+    assert not resume_fault(before, before | lines(resumed, 2))
+    assert f"loss of step {SAVED + 1}" in resume_fault(before, before | lines(resumed, 2, loss=5.001))
+    assert "did not go on from" in resume_fault(before, lines(range(1, LAST + 1), 2))
+    assert "once each" in resume_fault(before, before)
