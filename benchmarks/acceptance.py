@@ -70,19 +70,22 @@ def checks(run: Run, folder: Path, srun: list[str]) -> Iterator[tuple[str, str]]
     """Each check with its fault, if any."""
 
     def start(log: str, module: str, *arguments: str) -> str:
-        command = [*srun, sys.executable, "-m", module, *arguments, str(folder / "run.toml")]
+        command = [*srun, sys.executable, "-m", module, *arguments]
         print(f"$ {shlex.join(command)}", file=sys.stderr, flush=True)
         with (folder / log).open("w") as file:
             status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file).returncode
         return f"exit status {status}; see {folder / log}" if status else ""
 
-    yield f"verify in {run.train.precision}", start("verify.log", "shardwise", "verify")
-    failed = start("killed.log", "benchmarks.doomed_rank", str(KILLED), run.out, "train")
+    run_file = str(folder / "run.toml")
+    yield f"verify in {run.train.precision}", start("verify.log", "shardwise", "verify", run_file)
+    failed = start("killed.log", "benchmarks.doomed_rank", str(KILLED), run.out, "train", run_file)
     before = metrics(run)
     ended = failed and SAVED < len(before) < KILLED
     yield "a killed rank ends the job", "" if ended else f"it recorded {len(before)} steps; see {folder / 'killed.log'}"
     if ended:
-        yield "resume", start("resumed.log", "shardwise", "train") or resume_fault(before, metrics(run))
+        undisturbed = f"checkpoint.every={LAST}"  # since these are the steps that are timed
+        failed = start("resumed.log", "shardwise", "train", run_file, undisturbed)
+        yield "resume", failed or resume_fault(before, metrics(run))
 
 
 def print_throughput(run: Run) -> None:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from slurm_cluster import two_nodes
 
 ROOT = Path(__file__).parents[1]
@@ -23,13 +24,17 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
 
 
-def test_the_gpu_command_prints_its_figures_beside_the_targets():
-    status, said = benchmark("gpu", "--cpu", "--minutes", 20)
+def test_the_gpu_command_prints_its_figures_beside_the_targets(capsys):
+    from benchmarks.gpu import layer
+
+    layer.main(torch.device("cpu"))  # here, which spares one import of transformers
+    status, said = benchmark("gpu", "--cpu", "--minutes", 20, "--only", "step", "tests")
     assert status == 0, said
+    said += capsys.readouterr().out
     assert re.search(r"\| pytorch \|.*\| 500 \| [\d.]+x \|", said)
     assert re.search(r"\| pytorch \|.*\| [\d.]+x \| 1\.3x \|", said)
     assert re.search(r"\| step, ms \| [\d.]+ \| [\d.]+ \|", said)
-    assert (said.count("| transformers |"), said.count("Skipped triton"), said.count(": done")) == (2, 2, 3)
+    assert (said.count("| transformers |"), said.count("Skipped triton"), said.count(": done")) == (2, 2, 2)
 
 
 def test_a_part_fails_runs_out_of_time_or_is_skipped_by_name():
