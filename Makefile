@@ -12,7 +12,7 @@ test: .venv/installed-dev check-js
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # The viewer's JavaScript needs Node.js only to be checked. With CI set, having none is a failure.
 check-js:

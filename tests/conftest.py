@@ -9,6 +9,9 @@ from shardwise.train.launch import preload
 pytest.register_assert_rewrite("rig")
 # PyTorch's own optimizer, the reference, imports the compiler; once in the fork server spares each rank two seconds.
 preload("torch._dynamo", "pytest", "cloudpickle", "shardwise.train.verify.run", "shardwise.train.loop")
+# Tests run side by side, and a thread that spins while it waits for another would keep that one off the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+torch.set_num_threads(1)
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.config.flops import training_flops
 from shardwise.data.dataset import Dataset
+from shardwise.kernels.fusion import DEFINITIONS
 
 aten = torch.ops.aten
 
@@ -18,6 +19,9 @@ class CountedFlops(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         operation = function.overloadpacket
+        if function.namespace == "shardwise":  # a fused kernel does what its definition does
+            with self:
+                return DEFINITIONS[operation.__name__](*args)
         if operation in (aten.mm, aten.addmm, aten.addmm_):
             left, right = args[-2:]
             self.total += 2 * left.numel() * right.shape[1]

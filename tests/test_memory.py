@@ -126,7 +126,9 @@ def test_activations_fall(plain_activations, layout, share):
 
 @pytest.mark.parametrize("layout", [{}, {"dp": 2, "ep": 2}], ids=name_of)
 def test_full_recomputation_keeps_only_each_layers_input_and_routes(layout):
-    runs = [tiny(recompute="full", model={"layers": n, "hidden": 128}, train=LONG["train"], **layout) for n in (4, 12)]
+    # Left to the router, the peak would also grow with the most uneven of the layers.
+    alike = {"recompute": "full", "routing": {"force": "balanced"}, "train": LONG["train"], **layout}
+    runs = [tiny(model={"layers": n, "hidden": 128}, **alike) for n in (4, 12)]
     shallow, deep = (usage(run)[0].activations for run in runs)
     layer_input = runs[0].rank_tokens * 128 * 4
     assert layer_input < (deep - shallow) / 8 < 1.25 * layer_input

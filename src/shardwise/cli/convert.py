@@ -9,6 +9,7 @@ import typer
 
 from shardwise.cli.arguments import Overrides
 from shardwise.cli.writing import writing
+from shardwise.config.files import user_path
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,13 +53,13 @@ def convert(
 
     if bad := [each for each in values or () if "=" not in each]:
         raise InputError(f"--set {bad[0]} has no value; write NAME=VALUE, such as --set TP=2")
-    target = Path(out).expanduser() if out is not None else None
+    target = user_path(out) if out is not None else None
     if target and target.suffix != ".toml":
         raise InputError(f"--out {out} would hold TOML; end its name in .toml")
     if target and target.exists() and not overwrite:
         raise InputError(f"{target} exists; give another --out, or add --overwrite")
     filled = dict(each.split("=", 1) for each in values or ())
-    tool, sheet, table = converted(Path(file).expanduser(), overrides or (), filled, ignore or (), gpus)
+    tool, sheet, table = converted(user_path(file), overrides or (), filled, ignore or (), gpus)
     if target is None:
         print(tomli_w.dumps(table), end="")
     else:

@@ -12,6 +12,7 @@ import typer
 
 from shardwise.cli.arguments import Overrides
 from shardwise.cli.writing import writing
+from shardwise.config.files import user_path
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -71,9 +72,7 @@ def view(
             write_site(show, share, url, Link(link, link_text or link) if link else None)
         fact("site", f"{share}, to be put at {url}")
     if output or not (serve or share or perfetto):
-        path = output or (
-            Path(source).expanduser() / "view.html" if show.measured else Path(f"{Path(source).stem}.html")
-        )
+        path = output or (user_path(source) / "view.html" if show.measured else Path(f"{Path(source).stem}.html"))
         with writing(path), working("drawing"):
             path.write_text(show.page(), "utf-8", "replace")
         fact("page", str(path))
@@ -94,7 +93,7 @@ def _open(source: str, overrides: Sequence[str], step: int | None) -> "Show":
     from shardwise.view.show import Show
     from shardwise.view.source import recorded_step, run_behind, simulate
 
-    out = Path(os.path.expanduser(source))  # noqa: PTH111, since Path's own raises for an unknown user
+    out = user_path(source)
     if not out.is_dir() or (source in RUNS and not traces_folder(out).is_dir()):
         if step is not None:
             raise InputError(f"--step chooses among a run's recorded steps, and {source} is no folder; give its out")

@@ -81,14 +81,14 @@ def _rope(family: Family, config: Table, ours: Table) -> Table:
     if kind not in _ROPE_TYPES:
         raise InputError(f"RoPE of type {kind!r} is not supported; use {either(_ROPE_TYPES)}")
     if unknown := given.keys() - {*ROPE_KEYS, "type", "partial_rotary_factor", "mscale", "mscale_all_dim"}:
-        raise InputError(f"the RoPE parameter {min(unknown)} is not supported")
+        raise InputError(f"the RoPE parameter {min(unknown)} is not supported; remove it if the model does without")
     rope: Table = {"scaling": _ROPE_TYPES[kind]} | {
         name: given.get(theirs) for theirs, name in ROPE_KEYS.items() if kind != "default" or name == "theta"
     }
     head_dim, extras = ours.get("model.head_dim") or ours["model.hidden"] // ours["model.heads"], {}
     if given["partial_rotary_factor"] not in (None, 1):
         if "partial_rotary_factor" not in family.defaults:
-            raise InputError("partial_rotary_factor is not supported in this family")
+            raise InputError("partial_rotary_factor is not supported in this family; remove it, or set it to 1")
         rope["width"] = int(head_dim * given["partial_rotary_factor"])
     if kind != "default" and not rope["factor"]:
         rope["factor"] = config["max_position_embeddings"] / rope["original_length"]
@@ -107,7 +107,7 @@ def _windows(family: Family, config: Table, ours: Table) -> Table:
     windowed = [family.windowed(index, config) for index in range(ours["model.layers"])]
     if config.get("layer_types"):
         if unknown := set(config["layer_types"]) - {"sliding_attention", "full_attention"}:
-            raise InputError(f"layer_types with {min(unknown)} is not supported")
+            raise InputError(f"layer_types with {min(unknown)} is not supported; use full or sliding attention")
         windowed = [kind == "sliding_attention" for kind in config["layer_types"]]
         if family.windowed is every_layer and config["model_type"] != "mistral" and not all(windowed):
             raise InputError("layer_types with full_attention is not supported in this family; transformers ignores it")

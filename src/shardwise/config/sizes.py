@@ -25,7 +25,9 @@ def check_sizes(run: Run) -> None:
     if run.train.steps and run.train.tokens:
         raise InputError("train.steps and train.tokens both give the run's length; keep one of them")
     if run.optimizer.min_lr > run.optimizer.lr:
-        raise InputError(f"optimizer.min_lr = {run.optimizer.min_lr} is above optimizer.lr = {run.optimizer.lr}")
+        raise InputError(
+            f"optimizer.min_lr = {run.optimizer.min_lr} is above optimizer.lr = {run.optimizer.lr}; lower it"
+        )
     if run.data.pad_id is not None and run.data.pad_id >= run.model.vocab:
         raise InputError(f"data.pad_id = {run.data.pad_id} is beyond the vocabulary; use 0 to {run.model.vocab - 1}")
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardwise.engine.members import hookable
+from shardwise.kernels.private import flops_of
 
 
 class ProfileSettings(NamedTuple):
@@ -46,6 +47,8 @@ class _Total(TorchFunctionMode):
         return self._counter.get_total_flops() + self._missed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", "") == "shardwise":
+            self._missed += flops_of(func, args)
         if (formula := _MISSED.get(getattr(func, "__name__", "").lstrip("_"))) is None:
             return func(*args, **kwargs or {})
         before, result = self(), func(*args, **kwargs or {})

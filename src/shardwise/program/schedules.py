@@ -109,12 +109,16 @@ def find_schedule(name: str) -> Schedule:
     if not file.endswith(".py"):
         raise InputError(f"layout.schedule = {name!r} is unknown; {suggest(name, [*SCHEDULES, 'FILE.py:FUNCTION'])}")
     if not Path(file).is_file():
-        raise InputError(f"layout.schedule = {name!r}: there is no file {file}")
+        raise InputError(
+            f"layout.schedule = {name!r}: there is no file {file}; give its path from the working directory"
+        )
 
     def users_schedule(rank: int, ranks: int, microbatches: int, chunks: int) -> Iterator[Pass]:
         try:
             if function not in (defined := runpy.run_path(file)):
-                raise InputError(f"layout.schedule = {name!r}: {file} defines no function {function}")
+                raise InputError(
+                    f"layout.schedule = {name!r}: {file} defines no function {function}; name one that it has"
+                )
             yield from (Pass(*each) for each in defined[function](rank, ranks, microbatches, chunks))
         except InputError:
             raise

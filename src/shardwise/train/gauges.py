@@ -1,6 +1,5 @@
 """What `probe` measures on each rank, with the kernels and collectives that training uses. All ranks work at once."""
 
-import os
 import platform
 import statistics
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.comm.group import Group
+from shardwise.config.computer import physical_memory
 from shardwise.config.run import Precision
 from shardwise.kernels.attention import Mask, tile_backward, tile_forward
 from shardwise.kernels.device import DTYPES, Mark, abilities, peak_flops
@@ -81,7 +81,7 @@ def _describe(device: torch.device) -> tuple[str, int]:
         return torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
     limit = Path("/sys/fs/cgroup/memory.max")
     allowed = [int(text)] if limit.is_file() and (text := limit.read_text().strip()).isdecimal() else []
-    return f"{platform.machine()} CPU", min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *allowed])
+    return f"{platform.machine()} CPU", min([physical_memory(), *allowed])
 
 
 def _seconds(device: torch.device, work: Callable[[], object], calls: int = 0) -> float:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
+from shardwise.config.computer import usable_cores
 from shardwise.config.run import Train
 from shardwise.plan.machine import ClusterFile
 from shardwise.plan.readings import Readings, bus_bandwidths, machine_of, warnings_of
@@ -45,9 +46,7 @@ def probe(
     readings, gpus = measured(place.ranks if place else ranks or 1)
     every = [readings]
     if not (place or ranks):
-        cores = min(
-            MOST_CPU_RANKS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        )
+        cores = min(MOST_CPU_RANKS, usable_cores())
         counts = {min(2**power, cores) for power in range(cores)} if readings[0].abilities.cpu else {gpus}
         every += [measured(count)[0] for count in sorted(counts - {1})]
     widest = every[-1]
