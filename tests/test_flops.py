@@ -22,7 +22,7 @@ class CountedFlops(TorchDispatchMode):
         if function.namespace == "shardwise":  # a fused kernel does what its definition does
             with self:
                 return DEFINITIONS[operation.__name__](*args)
-        if operation in (aten.mm, aten.addmm, aten.addmm_):
+        if operation in (aten.mm, aten.matmul, aten.addmm, aten.addmm_):
             left, right = args[-2:]
             self.total += 2 * left.numel() * right.shape[1]
         elif "flash_attention" in operation.__name__:

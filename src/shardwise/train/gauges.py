@@ -1,8 +1,11 @@
 """What `probe` measures on each rank, with the kernels and collectives that training uses. All ranks work at once."""
 
+import math
 import platform
 import statistics
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -33,40 +36,66 @@ SHAPES = ((512, 1024, 512), (1024, 256, 256), (512, 2048, 128), (128, 256, 256),
 GPU_SCALE = 8
 HEAD_WIDTH = 64
 CACHE_BYTES = 2**25
-REPEATS = 9
-LEAST_SECONDS = 0.003  # of one timed batch of calls
-MOST_SECONDS = 0.15  # of all the batches together, unless one call takes longer
+PASSES = 5
+SECONDS = 0.01  # of one timed batch of calls
 
 
 def measure(rank: Rank) -> Readings:
+    """A machine's speed drifts from second to second, so each figure is the median of several passes over all."""
     device, hosts = rank.device, from_all(platform.node())
-    able, scale = abilities(device), 1 if device.type == "cpu" else GPU_SCALE
     nodes = [tuple(i for i, host in enumerate(hosts) if host == name) for name in dict.fromkeys(hosts)]
     rails = [tuple(node[i] for node in nodes if i < len(node)) for i in range(max(map(len, nodes)))]
-    readings = Readings(hosts[rank.index], *_describe(device), able, torch.get_num_threads())
+    readings = Readings(hosts[rank.index], *_describe(device), abilities(device), torch.get_num_threads())
+    groups = [_own_group(partition, rank) for partition in (nodes, rails)]
+    passes = []
+    for number in range(1, PASSES + 1):
+        rank.report(f"kernels and collectives, pass {number} of {PASSES}")
+        passes.append(_one_pass(device, *groups))
+    return replace(readings, **_median(passes))
+
+
+def _own_group(partition: list[tuple[int, ...]], rank: Rank) -> Group:
+    own = next(each for each in partition if rank.index in each)
+    many = max(map(len, partition)) > 1
+    handle = dist.new_subgroups_by_enumeration([list(each) for each in partition])[0] if many else None
+    return Group(own, own.index(rank.index), handle).connected(rank.device)
+
+
+def _one_pass(device: torch.device, node: Group, rail: Group) -> dict[str, Any]:
+    """The measured fields of `Readings`."""
+    able, scale = abilities(device), 1 if device.type == "cpu" else GPU_SCALE
+    found: dict[str, Any] = {name: {} for name in ("peaks", "products", "attention", "link", "network")}
     precisions: list[Precision] = ["fp32", "bf16", "fp16"] if able.cpu or able.bf16 else ["fp32", "fp16"]
     for precision in precisions:
-        rank.report(f"{precision} products")
-        readings.peaks[precision] = peak_flops(device, DTYPES[precision])
-        new = partial(torch.randn, dtype=DTYPES[precision], device=device)
+        new = partial(_noise, torch.randn(2**16, dtype=DTYPES[precision], device=device))
         shapes = [(rows * scale, columns * scale, inner * scale) for rows, columns, inner in SHAPES]
-        readings.products[precision] = [(*shape, _time_products(new, *shape)) for shape in shapes]
-        readings.attention[precision] = [_time_attention(new, keys * scale) for keys in (64, 512)]
-    rank.report("memory")
-    readings.streams = [_time_stream(device, 4**power) for power in range(3, 12 if able.cpu else 15)]
+        found["peaks"][precision] = peak_flops(device, DTYPES[precision])
+        found["products"][precision] = [(*shape, _time_products(new, *shape)) for shape in shapes]
+        found["attention"][precision] = [_time_attention(new, keys * scale) for keys in (64, 512)]
+    found["streams"] = [_time_stream(device, 4**power) for power in range(3, 12 if able.cpu else 15)]
     if not able.cpu:
         host, there = torch.empty(2**26, pin_memory=True), torch.empty(2**26, device=device)
-        readings.host_rate = host.nbytes / _seconds(device, lambda: there.copy_(host, non_blocking=True))
-    for curves, partition in ((readings.link, nodes), (readings.network, rails)):
-        if max(map(len, partition)) > 1:
-            rank.report("collectives")
-            own = next(each for each in partition if rank.index in each)
-            handle, _ = dist.new_subgroups_by_enumeration([list(each) for each in partition])
-            group = Group(own, own.index(rank.index), handle).connected(device)
-            for power in range(5, 12 if able.cpu else 14) if group.size > 1 else ():
-                for operation, point in _time_collectives(group, device, 4**power):
-                    curves.setdefault(operation, []).append(point)
-    return readings
+        found["host_rate"] = host.nbytes / _seconds(device, lambda: there.copy_(host, non_blocking=True))
+    for curves, group in ((found["link"], node), (found["network"], rail)):
+        for power in range(5, 12 if able.cpu else 14) if group.size > 1 else ():
+            for operation, point in _time_collectives(group, device, 4**power):
+                curves.setdefault(operation, []).append(point)
+    return found
+
+
+def _median(alike: Sequence[Any]) -> Any:
+    """Of each number in tables and lists of one shape."""
+    if isinstance(alike[0], dict):
+        return {key: _median([each[key] for each in alike]) for key in alike[0]}
+    if isinstance(alike[0], list | tuple):
+        return type(alike[0])(map(_median, zip(*alike, strict=True)))
+    return statistics.median(alike)
+
+
+def _noise(sample: Tensor, *shape: int) -> Tensor:
+    """Repeating random numbers is much quicker than drawing them."""
+    size = math.prod(shape)
+    return (sample.repeat(-(-size // len(sample)))[:size] if size > len(sample) else sample[:size].clone()).view(shape)
 
 
 def from_all(value: T) -> list[T]:
@@ -85,7 +114,7 @@ def _describe(device: torch.device) -> tuple[str, int]:
 
 
 def _seconds(device: torch.device, work: Callable[[], object], calls: int = 0) -> float:
-    """The median for one call. Ranks that call a collective must agree on `calls`."""
+    """The mean for one call. Ranks that call a collective must agree on `calls`."""
 
     def batch(count: int) -> float:
         start = Mark(device)
@@ -93,29 +122,38 @@ def _seconds(device: torch.device, work: Callable[[], object], calls: int = 0) -
             work()
         return Mark(device).seconds_since(start) / count
 
-    batch(1)
-    once = LEAST_SECONDS if calls else batch(1)
-    calls = calls or max(1, min(200, round(LEAST_SECONDS / once)))
-    return statistics.median(batch(calls) for _ in range(max(1, min(REPEATS, int(MOST_SECONDS / once)))))
+    first = batch(1)
+    return batch(calls or max(1, min(200, round(SECONDS / first))))
+
+
+def _seconds_from_cold(work: Callable[[], object]) -> float:
+    """In a step, the product before a few small kernels has pushed Python's and PyTorch's own code out of the cache."""
+    square, seconds = torch.ones(512, 512), []
+    for _ in range(4):
+        product(square, square)
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return statistics.fmean(seconds[1:])
 
 
 def _time_products(new: Callable[..., Tensor], rows: int, columns: int, inner: int) -> float:
     """The mean over the three ways in which training multiplies."""
-    x, d_out = new(rows, inner), new(inner, rows)
-    turns = _turns(4 * (columns * inner + rows * columns))
-    weights = cycle([(new(columns, inner), new(inner, columns), new(rows, columns).float()) for _ in range(turns)])
+    shapes = (rows, inner), (inner, rows), (columns, inner), (inner, columns), (rows, columns)
+    turns = [[new(*shape) for shape in shapes] for _ in range(_turns(2 * sum(map(math.prod, shapes))))]
+    operands = cycle([(*others, total.float()) for *others, total in turns])
 
     def work() -> None:
-        weight, other, total = next(weights)
+        x, d_out, weight, other, total = next(operands)
         product(x, weight.mT)
         product(x, other)
         add_product(total, d_out.mT, other, overwrite=True)
 
-    return _seconds(x.device, work) / 3
+    return _seconds(turns[0][0].device, work) / 3
 
 
 def _turns(size: int) -> int:
-    """Operands of this size that must take turns for each to have left the cache, as a model's weights do."""
+    """Operands of this size that must take turns for each to have left the cache, as a model's do."""
     return max(1, min(128, CACHE_BYTES // size))
 
 
@@ -133,7 +171,8 @@ def _time_attention(new: Callable[..., Tensor], keys: int) -> tuple[int, int, in
 
 def _time_stream(device: torch.device, count: int) -> tuple[float, float]:
     """Bytes and seconds of the average kernel in a mix like a step's, from picking rows to adding them back."""
-    operands = cycle([torch.randn(3, count // 64, 64, device=device) for _ in range(_turns(4 * count))])
+    sample = torch.randn(2**16, device=device)
+    operands = cycle([_noise(sample, 3, count // 64, 64) for _ in range(_turns(4 * count))])
     order, norm = torch.randperm(count // 64, device=device), Norm(Weight(Backlog()), eps=1e-6)
     norm.weight.data = torch.ones(64, device=device)
 
@@ -143,7 +182,8 @@ def _time_stream(device: torch.device, count: int) -> tuple[float, float]:
         activate(inner, pick(rows, order), None, SWIGLU, 0.0)
         add_rows(total, order, norm(rows + stream))
 
-    return 4 * count * 11.5 / 5, _seconds(device, work) / 5
+    seconds = _seconds_from_cold(work) if device.type == "cpu" else _seconds(device, work)
+    return 4 * count * 11.5 / 5, seconds / 5
 
 
 def _time_collectives(
@@ -159,4 +199,4 @@ def _time_collectives(
         "send": lambda: group.pass_on([whole]).wait(),
     }
     for operation, call in calls.items():
-        yield operation, (moved(operation, whole.nbytes, group.size), _seconds(device, call, 4 if count < 2**18 else 1))
+        yield operation, (moved(operation, whole.nbytes, group.size), _seconds(device, call, 8 if count < 2**18 else 2))
