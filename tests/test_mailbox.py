@@ -76,6 +76,6 @@ def test_training_with_all_or_the_large_messages_on_sockets(largest):
     def limit(trainer, step):
         from shardwise.comm import group
 
-        group.LARGEST = largest
+        group.LARGEST_SHARED = largest
 
     check_matches_reference(tiny(dp=2, ep=2, pp=2, zero=3), steps=1, before_step=limit)

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.comm.mailbox import LARGEST, Mailbox, open_mailbox
+from shardwise.comm.mailbox import Mailbox, open_mailbox
+from shardwise.config.abilities import LARGEST_SHARED
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -110,8 +111,12 @@ class Group:
                 own.add_(part)
             return own
 
+        sends = [(parts[peer], peer) for peer in self._others]
+        if self.mailbox and own.nbytes <= LARGEST_SHARED:  # the parts are added from where they lie
+            adding = [self.mailbox.receive(own, peer, add=True) for peer in self._others]
+            return self._started([*self._post(sends, []), *adding], [whole], own)
         receives = [(torch.empty_like(own), peer) for peer in self._others]
-        works = self._post([(parts[peer], peer) for peer in self._others], receives)
+        works = self._post(sends, receives)
         return self._started(works, [whole], [part for part, _ in receives]).then(add_up)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending[Tensor]:
@@ -173,7 +178,7 @@ class Group:
         works, operations = [], []
         for operation, messages in ((dist.irecv, receives), (dist.isend, sends)):
             for tensor, peer in messages:
-                if self.mailbox and tensor.nbytes <= LARGEST:
+                if self.mailbox and tensor.nbytes <= LARGEST_SHARED:
                     works.append((self.mailbox.receive if operation is dist.irecv else self.mailbox.send)(tensor, peer))
                 else:
                     operations.append(dist.P2POp(operation, tensor, self.ranks[peer], self.handle))

@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-LARGEST = 2**26  # bytes; beyond that, a second copy of a message would cost too much memory
 MOST_RANKS = 32  # each pair takes a pipe
 _ROOM = 2**35  # of addresses; a page takes memory only once it has been used
 _HEADER = 64  # a slot's first byte says whether it is still to be read
@@ -53,7 +52,7 @@ class _Link:
         except BrokenPipeError:
             raise self._gone() from None
 
-    def collect(self, number: int, tensor: Tensor) -> None:
+    def collect(self, number: int, tensor: Tensor, add: bool) -> None:
         while number not in self._notices:
             if not (notice := self._incoming.read(_NOTICE.size)):
                 raise self._gone()
@@ -61,7 +60,11 @@ class _Link:
         start, size = self._notices.pop(number)
         if size != tensor.nbytes:
             raise RuntimeError(f"rank {self.rank} sent {size} bytes where {tensor.nbytes} were expected")
-        ctypes.memmove(tensor.data_ptr(), self.box.address + start + _HEADER, size)
+        if add and size:
+            flat = torch.frombuffer(self.box.memory, dtype=tensor.dtype, count=tensor.numel(), offset=start + _HEADER)
+            tensor.view(-1).add_(flat)
+        else:
+            ctypes.memmove(tensor.data_ptr(), self.box.address + start + _HEADER, size)
         self.box.memory[start] = 0
 
     def _gone(self) -> Exception:
@@ -81,10 +84,11 @@ class Mailbox:
         self._links[peer].tell(start, tensor.nbytes)
         return Work(lambda: None)
 
-    def receive(self, tensor: Tensor, peer: int) -> Work:
+    def receive(self, tensor: Tensor, peer: int, add: bool = False) -> Work:
+        """The message replaces what the tensor holds, or is added to it."""
         assert tensor.is_contiguous()
         link = self._links[peer]
-        return Work(partial(link.collect, next(link.expected), tensor))
+        return Work(partial(link.collect, next(link.expected), tensor, add))
 
     def _claim(self, size: int) -> int:
         """The first gap that is large enough, so that the same few pages serve again and again."""

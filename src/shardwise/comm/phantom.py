@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from shardwise.comm.group import Group, Pending
+from shardwise.config.abilities import LARGEST_SHARED
 
 T = TypeVar("T")
 
@@ -49,7 +50,8 @@ class Phantom(Group):
 
     def reduce_scatter(self, whole: Tensor) -> Pending[Tensor]:
         own = whole.chunk(self.size)[self.index]
-        arriving = own.new_empty((self.size - 1) * own.numel()) if self.by_messages else None
+        by_sockets = self.by_messages and own.nbytes > LARGEST_SHARED
+        arriving = own.new_empty((self.size - 1) * own.numel()) if by_sockets else None
         return self._counted("reduce_scatter", [whole], own, arriving)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending[Tensor]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 ALIGNED_BYTES = 16  # grouped products want rows that are a multiple of this
 CHUNK_ROWS = {"cpu": 512, "cuda": 2048}  # of logits, which exist a chunk at a time
 SMALL_EXPERT = 2**19  # weights that lead into the activation; on a CPU, a stack of such experts is one kernel
+LARGEST_SHARED = 2**26  # bytes of a message between CPUs; a second copy of a larger one would cost too much memory
 TILE = 1024  # positions along the side of a tile of attention that needs a mask
 
 

@@ -88,7 +88,8 @@ class Bucket:
     def gather(self) -> Pending[None]:
         if not self.sharded:
             return Pending(lambda: None)
-        return self.replicas.all_gather(self.own_weights, self._whole_weights).then(self._bind_weights)
+        gathering = self.replicas.all_gather(self.own_weights, self._whole_weights)
+        return gathering.then(self._bind_weights if self._whole_weights is None else lambda whole: None)
 
     def release(self) -> None:
         if self._whole_weights is None:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
+from shardwise.config.abilities import LARGEST_SHARED
 from shardwise.config.architecture import Model
 from shardwise.config.buckets import places, share_size
 from shardwise.config.layout import GroupName, Layout
@@ -92,7 +93,8 @@ class State:
                 "reduce_scatter" if zero else "all_reduce", each.replicas, each.size * master, "data"
             )
             ledger.work.transfer += running.seconds
-            arriving += (each.size - each.share) * master * self._prices.machine.cpu
+            by_sockets = self._prices.machine.cpu and each.share * master > LARGEST_SHARED
+            arriving += (each.size - each.share) * master * by_sockets
         launch = ledger.close().growing(Item.GRADIENTS, arriving)
         if whole := self.transient(units, Item.GRADIENTS):
             ledger.stream(3 * master * sum(each.share for each in self.buckets(units)))

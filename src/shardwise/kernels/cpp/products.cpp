@@ -101,21 +101,27 @@ void pack_strip(Matrix a, Int rows, Int inner, float* packed) {
 void multiply_alone(Matrix c, Matrix a, Matrix b, Shape shape, bool add, Coming coming) {
   static thread_local Buffer panels(DEPTH * BREADTH), strip((DEPTH + 2) * STRIP / ROWS * PITCH);
   auto [rows, columns, inner] = shape;
-  if (coming.end - coming.first > DEPTH * BREADTH) coming = {};  // it would push the panels out of the cache
+  coming.end = std::min(coming.end, coming.first + DEPTH * BREADTH);  // more would push the panels out of the cache
   Int deepest = pieces(pieces(inner, pieces(inner, DEPTH)), LANES) * LANES;  // even parts, so that none is shallow
   for (Int j = 0; j < columns; j += BREADTH) {
     for (Int k = 0; k < inner; k += deepest) {
       Int breadth = std::min(BREADTH, columns - j), depth = std::min(deepest, inner - k);
       pack(b.from(k, j), depth, breadth, panels + 0);
+      Coming next = coming;
+      if (bool deeper = k + depth < inner; deeper || j + breadth < columns) {
+        Int row = deeper ? k + depth : 0, column = deeper ? j : j + breadth;
+        next = {b.at(row, column), b.at(std::min(row + deepest, inner) - 1, std::min(column + BREADTH, columns) - 1)};
+        if (b.rows || next.end - next.first > DEPTH * BREADTH) next = {};  // it does not lie in one piece
+      }
       if (a.down != 1 || a.rows) {
-        multiply_packed(c.from(0, j), a.from(0, k), panels + 0, depth, {rows, breadth, depth}, add || k, &coming);
+        multiply_packed(c.from(0, j), a.from(0, k), panels + 0, depth, {rows, breadth, depth}, add || k, &next);
         continue;
       }
       for (Int i = 0; i < rows; i += ROWS) {
         if (i % STRIP == 0) pack_strip(a.from(i, k), std::min(STRIP, rows - i), depth, strip + 0);
         Matrix left{strip + i % STRIP / ROWS * (depth + 2) * PITCH, 1, PITCH};
         Shape part{std::min<Int>(ROWS, rows - i), breadth, depth};
-        multiply_packed(c.from(i, j), left, panels + 0, depth, part, add || k, &coming);
+        multiply_packed(c.from(i, j), left, panels + 0, depth, part, add || k, &next);
       }
     }
   }

@@ -6,6 +6,7 @@ T: tokens of this rank, N: tokens of its tensor group. Sizes are in bytes.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from shardwise.config.abilities import LARGEST_SHARED
 from shardwise.config.parameters import Parameter
 from shardwise.config.run import Run
 from shardwise.plan.ledger import Held, Item, Ledger
@@ -188,5 +189,6 @@ class Pen:
         return ledger.product(rows, hidden, width, stack=stack)
 
     def _arrivals(self, size: int, item: Item = Item.ACTIVATIONS) -> Held:
-        """On a CPU, a reduce-scatter receives the other ranks' parts before it adds them up."""
-        return self.ledger.hold(size - size // self.tp if self.ledger.abilities.cpu else 0, item)
+        """On a CPU, a large reduce-scatter receives the other ranks' parts before it adds them up."""
+        part = size // self.tp
+        return self.ledger.hold(size - part if self.ledger.abilities.cpu and part > LARGEST_SHARED else 0, item)
