@@ -16,8 +16,8 @@ _OWN_SIDE = 32  # with fewer rows or columns, packing the operands costs more th
 
 @cache
 def mkl_is_slow() -> bool:
-    """On AMD's CPUs, MKL leaves AVX-512 unused. No timing decides, so that runs repeat."""
-    return "AuthenticAMD" in native.processor() and "avx512f" in native.processor()
+    """On AMD's CPUs, MKL leaves AVX-512 unused and is slow at wide results. No timing decides, so that runs repeat."""
+    return "AuthenticAMD" in native.processor() and "avx2" in native.processor()
 
 
 @fused("total", compiles=False)

@@ -20,15 +20,25 @@ struct Tile {
   bool add;
 };
 
+// In a register. With only 16 of them, GCC would sooner read a vector again for each row, and wait for its loads.
+INLINE Vec held(Vec v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <int R, int V>
 void multiply_tile(const Tile& t) {
   Vec sums[R][V] = {};
   const float *b = t.b, *end = b + t.inner * COLUMNS, *much_later = t.much_later;
   Int k = 0, step = t.step;
   auto advance = [&]() ALWAYS {
+    Vec row[V];
+    UNROLLED for (int v = 0; v < V; v++) row[v] = held(read(b + v * LANES));
     UNROLLED for (int r = 0; r < R; r++) {
       Vec factor = all(t.a[r][k]);
-      UNROLLED for (int v = 0; v < V; v++) sums[r][v] += factor * read(b + v * LANES);
+      UNROLLED for (int v = 0; v < V; v++) sums[r][v] = held(sums[r][v] + factor * row[v]);
     }
     k += step, b += COLUMNS;
     asm volatile("" : "+r"(k));  // or the compiler keeps a pointer for each row and step, and runs out of registers
