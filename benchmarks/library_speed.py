@@ -14,6 +14,7 @@ from benchmarks.step_speed import processor
 from benchmarks.turns import ContenderError, race
 from benchmarks.workloads import WORKLOADS
 
+SPARSE = ("coarse", "fine")
 ROUTINGS = {"dropless": False, "capacity factor 1": True}
 LIBRARIES = {"shardwise": shardwise_library, "DeepSpeed": peers.deepspeed_ep}
 
@@ -41,7 +42,7 @@ def rows(workload: str, rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.library_speed", description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=list(WORKLOADS), help="default: all")
+    parser.add_argument("--workload", choices=SPARSE, nargs="+", default=SPARSE, help="default: both")
     parser.add_argument("--rounds", type=int, default=6, metavar="N", help="turns of each (default: %(default)s)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:

@@ -31,7 +31,7 @@ USUAL = {
     "coarse": (*_SPARSE, "deepspeed ep2"),
     "fine": (*_SPARSE, "deepspeed ep2"),
     "dense": (*_DATA_PARALLEL, *PAIRS["tensor parallel"], *PAIRS["pipeline"], *PAIRS["sharded weights"]),
-    "wide": ("shardwise ep2", "transformers ep2", "transformers ddp compiled"),  # all that 24 GiB hold
+    "wide": ("shardwise dp2", "shardwise etp2", "transformers ddp compiled"),  # these take 16 GiB
 }
 
 

@@ -1,11 +1,15 @@
 """Prints the manual's page of run-file keys, from the docstrings of `Run`. `make reference` saves it."""
 
+import ast
+import inspect
 import json
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 
 from shardwise.config.explain import keys
 from shardwise.config.presets import MODELS, RUNS
 from shardwise.config.run import Run
+from shardwise.config.section import Section
 
 INTRODUCTION = """# The run file
 
@@ -34,7 +38,19 @@ The presets for `model.source` are {models}. A source sets the `model` keys and 
 hold where it is silent."""
 
 
+def meanings(section: type[Section]) -> Iterator[tuple[int, str]]:
+    """The docstring under each field, by the field's `id`. Pydantic could read them, but at every command's start."""
+    for owner in reversed(section.__mro__[: section.__mro__.index(Section)]):
+        for pair in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    yield id(section.model_fields[name]), " ".join(text.split())
+    for each in section.__subclasses__():
+        yield from meanings(each)
+
+
 def page() -> str:
+    meaning = dict(meanings(Section))
     runs, models = (", ".join(f"`{name}`" for name in names) for names in (RUNS, MODELS))
     lines = [INTRODUCTION.format(runs=runs, models=models)]
     for table, fields in groupby(keys(Run), key=lambda item: item[0].partition(".")[0] if "." in item[0] else ""):
@@ -48,7 +64,7 @@ def page() -> str:
         for key, field in fields:
             unset = field.is_required() or field.default is None or key == "out"
             default = "" if unset else f"`{json.dumps(field.default)}`"
-            lines.append(f"| `{key.removeprefix(f'{table}.')}` | {default} | {' '.join(field.description.split())} |")
+            lines.append(f"| `{key.removeprefix(f'{table}.')}` | {default} | {meaning[id(field)]} |")
     return "\n".join(lines)
 
 

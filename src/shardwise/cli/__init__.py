@@ -1,6 +1,8 @@
 """The `shardwise` command: arguments in, tables and progress out. Commands import what is heavy only when run."""
 
+import atexit
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -54,6 +56,8 @@ def _options(
 def main() -> None:
     # An exception, unlike the default, lets the launcher end its ranks and tidy up.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    atexit.register(gc.freeze)  # or Python would search all that it loaded for garbage before it ends
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them opens every installed package
     if not sys.stderr.isatty():  # the hub's client would draw its bars into a log
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -88,8 +88,12 @@ class Simulation:
         clock, free = 0.0, dict[str, float](expert=0, data=0)
         running: dict[Hashable, tuple[float, float]] = {}  # the end of each, and its length
         messages: list[tuple[int, list[float], int]] = []  # a peer, the times of its posts, and which one is meant
+        timed = {  # many actions only give memory back
+            phrase: [step for step in self.steps[phrase] if record or step.blocking or step.code is not compute]
+            for phrase in {cue.phrase for cue in self.outline[rank]}
+        }
         for cue in self.outline[rank]:
-            for code, blocking, handle, talk, work, action in self.steps[cue.phrase]:
+            for code, blocking, handle, talk, work, action in timed[cue.phrase]:
                 start = moving = clock
                 if code is compute:
                     clock = end = clock + blocking

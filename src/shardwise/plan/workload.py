@@ -29,6 +29,14 @@ def _sketches(context: Hashable) -> dict[Hashable, LayerWorks]:
     return {}
 
 
+@lru_cache(256)
+def _exchange(sent: int, kept: int, size: int, tokens: int) -> Work:
+    """Sends some messages, and takes room for others or gives it back."""
+    sending = Work(tokens=tokens * sent)
+    sending.bytes["send"] = size * sent
+    return sending.growing(Item.ACTIVATIONS, size * kept)
+
+
 def check_limits(run: Run, gpus: int) -> None:
     experts = run.model.experts
     for name, size, most in (
@@ -81,11 +89,9 @@ class Workload:
         state, size = self.state, self.message_size
         match action:
             case Exchange(sends, receives):
-                sending = Work(tokens=self.run.rank_tokens * len(sends))
-                sending.bytes["send"] = size * len(sends)
-                return sending.growing(Item.ACTIVATIONS, size * len(receives))
+                return _exchange(len(sends), len(receives), size, self.run.rank_tokens)
             case Wait(Exchange(sends)):
-                return _NOTHING.growing(Item.ACTIVATIONS, -size * len(sends))
+                return _exchange(0, -len(sends), size, 0)
             case Wait(Gather()):
                 return _NOTHING
             case Gather(unit):

@@ -80,12 +80,13 @@ def dualpipe_v(rank: int, ranks: int, microbatches: int, chunks: int) -> Iterato
     draining = draining[:before] + draining[before:].translate(str.maketrans("Bb", "Ii"))
     phases = "ff" * after + "fF" * before + "IWF" * after + "fBFb" * steady + "BFb" * after + draining
     started = {direction: count() for direction in "fFbB"}
+    started |= {"i": started["b"], "I": started["B"]}
     owed: deque[Pass] = deque()
     for letter in phases + "Wi" * after + "W" * before:
         if letter == "W":
             each = owed.popleft()
         else:
-            microbatch = next(started[letter.translate(str.maketrans("Ii", "Bb"))])
+            microbatch = next(started[letter])
             each = Pass(letter.upper(), microbatch, rank if letter.islower() else 2 * ranks - 1 - rank)
         if each.kind == "I":
             owed.append(each._replace(kind="W"))
