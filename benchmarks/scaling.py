@@ -74,22 +74,26 @@ def time_executor() -> None:
         print(f"| {name} | {layout} | {max(shares):.1%} |", flush=True)
 
 
-def resized(workload: Workload, raced: Workload, folder: Path) -> Step:
-    run = changed(workload.run(), {"layout": {"dp": 2, "ep": 2}, "routing": {"force": "balanced"}})
-    trainer, dataset = Trainer(changed(run, {"train": {"micro_batch": 4}}), torch.device("cpu")), Dataset.random(run, 1)
+def resized(workload: Workload, micro_batch: int, raced: Workload, folder: Path) -> Step:
+    changes = {"layout": {"dp": 2, "ep": 2}, "routing": {"force": "balanced"}, "train": {"micro_batch": micro_batch}}
+    run = changed(workload.run(), changes)
+    trainer, dataset = Trainer(run, torch.device("cpu")), Dataset.random(run, 1)
     return lambda n: trainer.step(n + 1, dataset.step(1, trainer.rows))["loss"].item()
 
 
 def time_growth() -> None:
     from benchmarks.scaling import resized  # the ranks know it by this name, and not as part of `__main__`
 
-    sizes = {"coarse": COARSE}
-    for times in (3, 10):
-        sizes[f"{times}× the tokens"] = replace(COARSE, global_batch=times * COARSE.global_batch)
-        sizes[f"{times}× the layers"] = replace(COARSE, layers=times * COARSE.layers)
-    results = race({name: partial(resized, each) for name, each in sizes.items()}, COARSE, 4, 1).results
+    longer = replace(COARSE, global_batch=10 * COARSE.global_batch)
+    sizes = {
+        "coarse": (COARSE, 4),
+        "10× the micro-batches": (longer, 4),
+        "10× the tokens in one": (longer, 40),
+        "10× the layers": (replace(COARSE, layers=10 * COARSE.layers), 4),
+    }
+    results = race({name: partial(resized, *each) for name, each in sizes.items()}, COARSE, 3, 1).results
     print("\n| ep 2, balanced | times the FLOPs | times the time |\n|---|--:|--:|")
-    for name, each in sizes.items():
+    for name, (each, _) in sizes.items():
         flops = each.flops_per_token * each.tokens_per_step / (COARSE.flops_per_token * COARSE.tokens_per_step)
         rounds = zip(results["coarse"].tokens_per_second, results[name].tokens_per_second, strict=True)
         print(f"| {name} | {flops:.1f} | {median(usual / grown for usual, grown in rounds):.1f} |")

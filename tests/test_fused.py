@@ -275,3 +275,6 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(monkeypatch):
     for cache in ("damaged", "a file"):
         monkeypatch.setenv("SHARDWISE_CACHE", cache)
         assert native.library.__wrapped__().code
+    assert not any(each.read_bytes() == b"half a file" for each in Path("damaged/kernels").glob("*.so"))
+    monkeypatch.setenv("CXX", 'g++ "')
+    assert "CXX is not a command" in native.library.__wrapped__().trouble

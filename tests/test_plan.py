@@ -1,5 +1,6 @@
 """The simulator, the memory model, the search and the commands on top of them. None of this needs a process group."""
 
+import cProfile
 import json
 import math
 import re
@@ -83,8 +84,14 @@ def test_a_long_step_that_is_extended_in_a_line_is_close_to_the_whole_simulation
 
 
 def test_the_work_of_planning_does_not_grow_with_dp():
-    small, large = (plan(city(f"layout.dp={dp}", f"train.global_batch={4 * dp}")).trace for dp in (32, 32_768))
-    assert [len(each.events) for each in small.timelines] == [len(each.events) for each in large.timelines]
+    def calls(dp):
+        run = city(f"layout.dp={dp}", f"train.global_batch={4 * dp}")
+        with cProfile.Profile() as profile:
+            plan(run)
+        return sum(each.callcount for each in profile.getstats())
+
+    calls(64)  # fills the caches that both would share
+    assert calls(32_768) < 1.2 * calls(128)
 
 
 def test_a_collective_pays_for_the_links_that_it_crosses():
@@ -186,6 +193,15 @@ def test_the_best_layout_is_written_as_a_run_that_plans_the_same(tmp_path):
     assert [each["step_time_s"] for each in listed] == sorted(each["step_time_s"] for each in listed)
     assert Counter(each["layout"]["ep"] for each in listed).keys() == {2}
     assert plan(load_run(str(tmp_path / "best.toml"))).summary() == listed[0]
+    another = ["model.source=mixtral-8x7b"]
+    assert load_run(str(tmp_path / "best.toml"), another).model == load_run("demo", another).model
+
+
+def test_the_search_keeps_what_an_automatic_layout_is_given_and_names_it_if_nothing_suits():
+    run = load_run("demo", ["layout=auto", "layout.zero=2", "train.micro_batch=2"])
+    assert {(each.run.micro_batch, each.run.layout.zero) for each in Search(run, 2).shortlist} == {(2, 2)}
+    with pytest.raises(InputError, match="keep less than tp = 2"):
+        Search(load_run("demo", ["layout.tp=2"]), 1, keep=["layout.tp"])
 
 
 def test_plan_prints_its_report_without_pytorch():

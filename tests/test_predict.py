@@ -82,6 +82,15 @@ def test_another_name_is_taken_for_the_nearest_that_is_modelled(column, other, k
     assert first == second
 
 
+@pytest.mark.parametrize(
+    "network", ["100 gb/s per node", "12.5 GB/s per node", "100 GbE", "Ethernet 12.5 Gbit/s per GPU", "2x50 Gbps"]
+)
+def test_a_network_reads_the_same_however_it_is_spelt(network):
+    spellings = network, "100 Gb/s per node", ""
+    spelt, usual, unsaid = predict(table(*(ROW | {"interconnect": each} for each in spellings)))
+    assert spelt == usual != unsaid
+
+
 def test_no_profile_or_chip_has_more_fitted_numbers_than_allowed():
     assert all(len(numbers) <= MOST_FITTED for kind in fitted().values() for numbers in kind.values())
     assert {name: set(each) for name, each in fitted()["profiles"].items()} == {

@@ -12,6 +12,7 @@ from shardwise.cli.writing import writing
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
+    from shardwise.config.files import Table
     from shardwise.config.run import Run
 
 
@@ -46,7 +47,7 @@ def plan(
       shardwise plan city-1024 --dry-run --rank 1023
     """
     gc.disable()  # a plan makes many small objects and no garbage; looking for it would take a third of the time
-    from shardwise.config.load import load_run
+    from shardwise.config.load import load_table, make_run
 
     if not search and (gpus or keep or write):
         raise InputError("--gpus, --keep and --write belong to a search; add --search")
@@ -56,12 +57,11 @@ def plan(
         raise InputError("--tokens is the budget of one plan; leave out --search and --dry-run")
     if write and write.suffix != ".toml":
         raise InputError(f"--write {write} writes TOML; end the name in .toml")
-    run = load_run(run_name, overrides or ())
+    run = make_run(given := load_table(run_name, overrides or ()))
     if run.layout.auto and not gpus:
         raise InputError("layout = 'auto' depends on the number of GPUs; add --search --gpus N to see what it would be")
     if search:
-        given = run.layout.model_fields_set - {"auto"} if run.layout.auto else set()
-        _search(run, gpus or run.layout.ranks, top, [*(keep or []), *given], effort, write, as_json)
+        _search(run, given, gpus or run.layout.ranks, top, keep or [], effort, write, as_json)
     elif dry_run:
         gc.enable()
         _dry_run(run, rank, as_json)
@@ -84,7 +84,9 @@ def _plan(run: "Run", tokens: float | None, as_json: bool) -> None:
     print_plan(planned, tokens)
 
 
-def _search(run: "Run", gpus: int, top: int, keep: list[str], effort: float, write: Path | None, as_json: bool) -> None:
+def _search(
+    run: "Run", given: "Table", gpus: int, top: int, keep: list[str], effort: float, write: Path | None, as_json: bool
+) -> None:
     from shardwise.cli.bars import working
     from shardwise.cli.plan_report import print_search
     from shardwise.config.load import to_toml
@@ -94,7 +96,7 @@ def _search(run: "Run", gpus: int, top: int, keep: list[str], effort: float, wri
         found = Search(run, gpus, top, keep, bar.show, effort)
     if write and found.shortlist:
         with writing(write):
-            write.write_text(to_toml(found.shortlist[0].run), encoding="utf-8")
+            write.write_text(to_toml(found.shortlist[0].run, given), encoding="utf-8")
     if as_json:
         print(json.dumps([each.summary() for each in found.shortlist]))
     else:

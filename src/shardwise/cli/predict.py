@@ -65,7 +65,7 @@ def predict(
         if isinstance(error, InputError):
             say(f"not predicted: {error}", style="yellow")
     scores = {
-        path.name: Score.of([(guess, Measured.of(row)) for _, row, guess in made if row.path == path])
+        str(path): Score.of([(guess, Measured.of(row)) for _, row, guess in made if row.path == path])
         for path in tables
     }
     if scored := [(name, *score.cells()) for name, score in scores.items() if any(score)]:

@@ -173,8 +173,14 @@ def for_generation(run: Run, ranks: int) -> Run:
     )
 
 
-def to_toml(run: Run) -> str:
-    """A run file that gives `run` again, with every choice written out."""
+def to_toml(run: Run, given: Table | None = None) -> str:
+    """A run file that gives `run` again, with every choice written out.
+
+    With the table that the user has `given`, what came from `model.source` is left to it, so that it can be changed.
+    """
     table = run.model_dump(exclude_none=True)
+    if given is not None:
+        for name in ("model", "routing"):
+            table[name] = {key: value for key, value in table[name].items() if key in (given.get(name) or ())}
     table["train"]["micro_batch"] = run.micro_batch
     return tomli_w.dumps(table)

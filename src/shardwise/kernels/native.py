@@ -37,7 +37,10 @@ class Library(NamedTuple):
 
 @cache
 def library() -> Library:
-    compiler = shlex.split(os.environ.get("CXX") or next(filter(shutil.which, ("g++", "c++", "clang++")), "g++"))
+    try:
+        compiler = shlex.split(os.environ.get("CXX") or next(filter(shutil.which, ("g++", "c++", "clang++")), "g++"))
+    except ValueError as error:
+        return Library(None, f"CXX is not a command ({error}); mend it or unset it")
     if not (compiler and shutil.which(compiler[0])):
         return Library(None, f"there is no C++ compiler ({shlex.join(compiler)}); install g++, or name one in CXX")
     tuned = [] if any(each.startswith("-march") for each in compiler) else ["-march=native"]
@@ -102,4 +105,8 @@ def _built(command: list[str], folder: Path) -> ctypes.CDLL:
                 sources = sorted(SOURCES.glob("*.cpp"))
                 subprocess.run([*command, *sources, "-o", output], check=True, capture_output=True, text=True)
                 output.replace(path)
-    return ctypes.CDLL(str(path))
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        path.unlink(missing_ok=True)  # if it is damaged, the next run builds it anew
+        raise

@@ -83,9 +83,12 @@ class Search:
         for split in self._space.splits():
             self._push(Totals(split).even_time(), (), partial(self._open_split, split))
         if not self._front:
+            kept = ", ".join(f"{key} = {value}" for key, value in self._space.kept.items())
+            fix = f"keep less than {kept}, or use" if kept else "use"
             raise InputError(
                 f"no layout of {gpus:,} GPUs suits train.global_batch = {run.train.global_batch}, {run.model.heads} "
-                f"heads and {run.model.layers} layers; use a global batch that is a multiple of the GPUs, or fewer GPUs"
+                f"heads and {run.model.layers} layers; {fix} a global batch that is a multiple of the GPUs, "
+                "or fewer GPUs"
             )
         for hopeful in (False, True):
             while self._front and self._front[0].looks < self._cutoff() and not self._is_spent():

@@ -40,13 +40,15 @@ class Space:
         """`keep` names the keys of the layout, or `micro_batch`, that stay as the run has them."""
         values = run.layout.model_dump() | {"micro_batch": run.micro_batch}
         names = [key.removeprefix("layout.").removeprefix("train.") for key in keep]
+        if run.layout.auto:  # it chooses only what is not given
+            names += [*sorted(run.layout.model_fields_set - {"auto"}), *["micro_batch"] * bool(run.train.micro_batch)]
         for name in names:
             if name not in KEYS:
                 raise InputError(f"the search has no key {name} to keep; {suggest(name, KEYS)}")
         routing = run.routing
         if run.model.moe_layers and (routing.capacity_factor or routing.aux_over == "micro-batch"):
             names += ["micro_batch"] if run.train.micro_batch else []  # it is part of the maths there
-        self._kept: dict[str, Any] = {name: values[name] for name in names}
+        self.kept: dict[str, Any] = {name: values[name] for name in names}
         start = Layout(offload=offload).model_copy(update={key: values[key] for key in names if key in THRIFT})
         self._run, self._gpus, self._node = run.model_copy(update={"layout": start}), gpus, node
 
@@ -78,7 +80,7 @@ class Space:
             dp, left = divmod(layout.dp, pp)
             if left or batch % dp or dp * layout.cp * layout.tp % layout.expert_ranks:
                 continue
-            if self._kept.get("dp", dp) == dp and batch // dp * layers <= MAX_LAYER_PASSES:
+            if self.kept.get("dp", dp) == dp and batch // dp * layers <= MAX_LAYER_PASSES:
                 yield relaid(split, dp=dp, pp=pp)
 
     def schedules(self, piped: Run) -> Iterator[Run]:
@@ -86,9 +88,9 @@ class Space:
         if pp > 1:
             schedules += [("zero-bubble", 1)] + [("dualpipe-v", 1)] * (count >= 2 * pp)
             schedules += [("interleaved", chunks) for chunks in self._choices("chunks", (2, 4)) if count >= pp]
-        if "schedule" in self._kept:
-            name = self._kept["schedule"]
-            schedules = [each for each in schedules if each[0] == name] or [(name, self._kept.get("chunks", 1))]
+        if "schedule" in self.kept:
+            name = self.kept["schedule"]
+            schedules = [each for each in schedules if each[0] == name] or [(name, self.kept.get("chunks", 1))]
         for schedule, chunks in schedules:
             # The other schedules leave no slack in a pipeline for running two passes side by side.
             pairs = piped.layout.expert_ranks > 1 < count and (pp == 1 or schedule in ("interleaved", "dualpipe-v"))
@@ -97,18 +99,18 @@ class Space:
                     yield relaid(piped, schedule=schedule, chunks=chunks, overlap=overlap)
 
     def thriftiest(self, run: Run) -> Run:
-        return relaid(run, zero=self._kept.get("zero", 3))
+        return relaid(run, zero=self.kept.get("zero", 3))
 
     def thriftier(self, run: Run) -> Iterator[Run]:
         """The next steps that save memory. None is faster, so they matter only where `run` does not fit."""
         layout = run.layout
-        if layout.recompute != "full" and "recompute" not in self._kept:
+        if layout.recompute != "full" and "recompute" not in self.kept:
             yield relaid(run, recompute=RECOMPUTATIONS[RECOMPUTATIONS.index(layout.recompute) + 1])
-        if layout.zero < 3 and layout.stage_ranks > 1 and "zero" not in self._kept:
+        if layout.zero < 3 and layout.stage_ranks > 1 and "zero" not in self.kept:
             yield relaid(run, zero=layout.zero + 1)
 
     def _choices(self, key: str, sensible: Collection[Any]) -> Collection[Any]:
-        return [self._kept[key]] if key in self._kept else sensible
+        return [self.kept[key]] if key in self.kept else sensible
 
     @staticmethod
     def _is_valid(run: Run) -> bool:

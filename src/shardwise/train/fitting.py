@@ -24,11 +24,10 @@ MOST_CPU_RANKS = 8
 def with_best_layout(run: Run, place: Place | None) -> Run:
     """For the ranks of a started job, or else for as many of this machine's GPUs or cores as suit the batch."""
     most = place.ranks if place else len(_gpus(run)) or min(usable_cores(), MOST_CPU_RANKS)
-    keep = [*run.layout.model_fields_set - {"auto"}, *["micro_batch"] * bool(run.train.micro_batch)]
     for ranks in (most,) if place else range(most, 0, -1):
         try:
             here = _on_this_hardware(run, place.local_ranks if place else ranks)
-            found = Search(here, ranks, most=1, keep=keep).shortlist
+            found = Search(here, ranks, most=1).shortlist
         except InputError:
             if place or ranks == 1:
                 raise

@@ -91,7 +91,7 @@ class Reading(NamedTuple):
 
 def read_setting(row: Row) -> Reading:
     name = profile_name(row.text("framework"), row.text("version"), "b200" in row.text("gpu").lower())
-    profile, options = PROFILES[name], {each.strip() for each in row.text("options").lower().split(";")}
+    profile, options = PROFILES[name], {each.strip() for each in re.split("[;,]", row.text("options").lower())}
     sheet = SHEETS[sheet_name(row, name == "megatron-2020")]
     hardware, model = _hardware(row, sheet), _model(row)
     layout = _layout(row, profile) | _pipeline(row, profile, options, model)
@@ -217,11 +217,13 @@ def _gradient_bytes(profile: Profile, options: set[str]) -> int:
 
 
 def _network_gb_s(text: str, node: int) -> float:
-    """For one GPU, from a node's ports: `IB 8x400 Gb/s`, `800 Gb/s per node`. 0 where the text does not say."""
-    found = re.search(r"(?:(\d+)\s*[x×]\s*)?(\d+(?:\.\d+)?)\s*([GT])b", text)
-    if not found or not (found[1] or "node" in text or "ethernet" in text.lower()):
+    """For one GPU: `IB 8x400 Gb/s`, `800 Gb/s per node`, `25 GB/s per GPU`, `100 GbE`. 0 where that is not said."""
+    found = re.search(r"(?:(\d+)\s*[x×]\s*)?(\d+(?:\.\d+)?)\s*([GT])(b(?:it|ps|e)?)", text, re.IGNORECASE)
+    per_gpu = re.search(r"(per|/)\s*gpu", text, re.IGNORECASE)
+    if not found or not (found[1] or per_gpu or re.search("node|ethernet|gbe", text, re.IGNORECASE)):
         return 0
-    return int(found[1] or 1) * float(found[2]) * (1000 if found[3] == "T" else 1) / 8 / node
+    rate = int(found[1] or 1) * float(found[2]) * (1000 if found[3] in "Tt" else 1)
+    return rate / (1 if found[4] in ("B", "Bps") else 8) / (1 if per_gpu else node)
 
 
 def _stage_layers(layers: int, pp: int, chunks: int, head_worth: float | None, ends_count: bool) -> list[int]:
