@@ -10,11 +10,13 @@ from shardwise.train.launch import preload
 pytest.register_assert_rewrite("rig")
 # PyTorch's own optimizer, the reference, imports the compiler; once in the fork server spares each rank two seconds.
 preload("torch._dynamo", "pytest", "cloudpickle", "shardwise.train.verify.run", "shardwise.train.loop")
+preload("psutil", "typer.testing", "shardwise.cli")  # what the rig imports, and so each rank
 # Tests run side by side, and a thread that spins while it waits for another would keep that one off the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 torch.set_num_threads(1)
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command under test would compile the package again
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 

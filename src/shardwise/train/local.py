@@ -5,6 +5,7 @@ listens on the network. Events, heartbeats and results reach the launcher throug
 """
 
 import fcntl
+import gc
 import math
 import multiprocessing
 import os
@@ -145,6 +146,7 @@ def _end(running: dict[Connection, tuple[int, BaseProcess]]) -> None:
 
 
 def _rank_main(work: bytes, train: Train, watch: Watch, place: Place, store_path: str, pipe: Connection) -> None:
+    gc.freeze()  # the collector would write to every page that this rank shares with the fork server
     pulse, sending = Pulse(watch), threading.Lock()
 
     def send(message: object) -> None:

@@ -1,6 +1,6 @@
 """Puts logical tensors together from the rectangles that the ranks hold, and notices where copies differ."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,8 +22,19 @@ def snapshot(shards: Iterable[tuple[Shard, Tensor]]) -> Shards:
 
 
 def gather_shards(trainer: Trainer, shards: Iterable[tuple[Shard, Tensor]]) -> Shards:
-    """All ranks' shards at the first rank."""
-    return [each for of_rank in trainer.mesh["world"].gather_objects(snapshot(shards)) for each in of_rank]
+    """All ranks' shards at the first rank. They travel as one NumPy array, since tensors are slow to unpickle."""
+    own = list(shards)
+    flat = torch.empty(sum(shard.size for shard, _ in own))
+    held = [shard for shard, _ in own]
+    for (_, place), (_, view) in zip(_cut(flat, held), own, strict=True):
+        place.copy_(view)
+    gathered = trainer.mesh["world"].gather_objects((flat.numpy(), held))
+    return [each for values, theirs in gathered for each in _cut(torch.from_numpy(values), theirs)]
+
+
+def _cut(flat: Tensor, shards: Sequence[Shard]) -> Shards:
+    pieces = flat.split([shard.size for shard in shards])
+    return [(shard, piece.view(shard.shape)) for shard, piece in zip(shards, pieces, strict=True)]
 
 
 def master_weights(trainer: Trainer) -> Assembled:
@@ -36,8 +47,7 @@ def computing_weights(trainer: Trainer) -> Shards:
     for unit, buckets in store.units.items():
         store.gather(unit).wait()
         for parameter in (parameter for bucket in buckets for parameter in bucket.parameters):
-            flats = store.weights[parameter.name].data.flatten().split([shard.size for shard in parameter.shards])
-            shards += snapshot((s, flat.view(s.shape)) for s, flat in zip(parameter.shards, flats, strict=True))
+            shards += snapshot(_cut(store.weights[parameter.name].data.flatten(), parameter.shards))
         store.release(unit)
     return shards
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +41,7 @@ def observe_step(trainer: Trainer, step: int, samples: Samples) -> Observation:
     run, store, tally = trainer.run, trainer.store, Tally(trainer.run.model, trainer.mesh.device)
     scale = trainer.updater.loss_scale.value.item()
     grads: Shards = []
-    own_routes: list[tuple[int, Tensor, Tensor, Tensor, Tensor]] = []
+    own_routes: list[tuple[int, list[np.ndarray]]] = []
 
     def keep_grads(action: Action) -> None:
         usual(action)
@@ -49,9 +50,10 @@ def observe_step(trainer: Trainer, step: int, samples: Samples) -> Observation:
             grads.extend((shard, grad / scale) for shard, grad in snapshot(store.shards(lambda each: each.own_grads)))
 
     def keep_route(layer: int, first_sample: int, route: Route) -> None:
-        (sequence_T, position_T), chosen_TK = trainer.stepping.own_places, route.chosen_TK.cpu()
-        kept_TK = torch.ones_like(chosen_TK, dtype=torch.bool) if route.kept_TK is None else route.kept_TK.cpu()
-        own_routes.append((layer, sequence_T.cpu() + first_sample, position_T.cpu(), chosen_TK, kept_TK))
+        (sequence_T, position_T), chosen_TK = trainer.stepping.own_places, route.chosen_TK
+        kept_TK = torch.ones_like(chosen_TK, dtype=torch.bool) if route.kept_TK is None else route.kept_TK
+        columns = sequence_T + first_sample, position_T, chosen_TK, kept_TK
+        own_routes.append((layer, [each.cpu().numpy() for each in columns]))
 
     def state() -> Assembled:
         return assemble(gather_shards(trainer, ((Shard.of(n, len(each)), each) for n, each in trainer.buffers.items())))
@@ -67,7 +69,8 @@ def observe_step(trainer: Trainer, step: int, samples: Samples) -> Observation:
         for layer in run.model.moe_layers
     }
     for of_rank in trainer.mesh["world"].gather_objects(own_routes):
-        for layer, sample_T, position_T, *own in of_rank:
+        for layer, columns in of_rank:
+            sample_T, position_T, *own = map(torch.from_numpy, columns)
             for whole, part in zip(routes[layer], own, strict=True):
                 whole[sample_T, position_T] = part
     summed, copies = (assemble(gather_shards(trainer, each)) for each in (grads, computing_weights(trainer)))
