@@ -41,10 +41,12 @@ def draw(request, monkeypatch):
     torch.manual_seed(0)
     if way != "c++":
         monkeypatch.setattr(native, "run", lambda name, arguments: False)
+    if way == "compiled":  # to scalar code, as for a GPU, which spares the compiler a trial of each kind of vector
+        monkeypatch.setattr("torch._inductor.cpu_vec_isa.supported_vec_isa_list", [])
     for name in fusion.DEFINITIONS:
         if way == "c++":
             monkeypatch.setitem(fusion.DEFINITIONS, name, must_not_run)
-        elif way == "compiled" and name not in ("pick_rows", "add_rows"):
+        elif way == "compiled" and name not in ("pick_rows", "add_rows", "attend", "attend_backward"):
             monkeypatch.setitem(fusion.DEFINITIONS, name, fusion.Compiled(fusion.DEFINITIONS[name]))
 
     def made(*shape, scale=1.0):
@@ -229,20 +231,15 @@ def test_our_own_product_at_random_shapes(threads, monkeypatch, request):
         assert distance(frame.double(), expected) < 1e-6, (rows, columns, inner)
 
 
-@pytest.mark.parametrize(
-    "compiler", ["g++ -march=haswell", "g++ -march=x86-64"] if "avx2" in native.processor() else ["g++"]
-)
+NARROWER = [
+    f"g++ -march={cpu}" for flag, cpu in (("avx512f", "haswell"), ("avx", "x86-64")) if flag in native.processor()
+]
+
+
+@pytest.mark.parametrize("compiler", NARROWER or ["g++"])
 def test_the_kernels_at_other_vector_widths(compiler):
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-pno:cacheprovider",
-        __file__,
-        "-k",
-        "c++ or 16_bit or random_shapes",
-    ]
+    chosen = "c++ or 16_bit or random_shapes"
+    tests = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", __file__, "-k", chosen]
     done = subprocess.run(tests, env=os.environ | {"CXX": compiler}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.kernels import private
-from shardwise.kernels.device import abilities, like_cpu
+from shardwise.kernels.device import abilities, is_emulated, like_cpu
 from shardwise.kernels.fusion import fused
 
 _HIDDEN = -1e30  # finite, so that a row that sees nothing here gets a log-sum-exp that merges as no weight at all
@@ -56,7 +56,7 @@ class Mask(NamedTuple):
 def tile_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> list[Tensor]:
     causal, visible, kept = mask
     if _is_plain(q, mask):
-        out, lse = _by_position(q), q.new_empty(q.shape[:-1])
+        out, lse = _by_position(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
         _attend(out, lse, q, k, v, causal, scale)
         return [out, lse]
     if kept is None and has_flash(q, visible is not None):
@@ -93,7 +93,8 @@ def merge_tile(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> 
 
 
 def _is_plain(q: Tensor, mask: Mask) -> bool:
-    return like_cpu(q) and q.dtype == torch.float32 and mask.visible is None and mask.kept is None
+    in_fp32 = q.dtype == torch.float32 or is_emulated(q)
+    return like_cpu(q) and in_fp32 and mask.visible is None and mask.kept is None
 
 
 def _by_position(x: Tensor) -> Tensor:

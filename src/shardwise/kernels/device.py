@@ -69,6 +69,13 @@ def like_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_meta and _imitated[-1].cpu)
 
 
+def is_emulated(tensor: Tensor) -> bool:
+    """Without 16-bit hardware, widening, multiplying and rounding back is ten times as fast."""
+    if tensor.element_size() > 2 or not like_cpu(tensor):
+        return False
+    return not (tensor.dtype == torch.bfloat16 and abilities(tensor.device).bf16)
+
+
 def is_ampere_or_later(device: torch.device) -> bool:
     """Such GPUs have bf16 and flash attention."""
     able = abilities(device)

@@ -14,7 +14,7 @@ from shardwise.kernels.rows import Runs
 
 
 def suits(rows_NH: Tensor, stack: Mlp) -> bool:
-    """A large expert gains too little from it: MKL's products are a little faster than our own."""
+    """A large expert spends little on copying rows, and on Intel's CPUs it does better with MKL's products."""
     up_EUH = stack.up.weight.data
     small = up_EUH.shape[1:].numel() <= SMALL_EXPERT
     return small and like_cpu(rows_NH) and rows_NH.dtype == up_EUH.dtype == torch.float32 and not stack.up.bias

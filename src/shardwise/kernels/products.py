@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.config.abilities import ALIGNED_BYTES
 from shardwise.kernels import native
-from shardwise.kernels.device import abilities, has_grouped_products, is_ampere_or_later, like_cpu
+from shardwise.kernels.device import has_grouped_products, is_ampere_or_later, is_emulated
 from shardwise.kernels.fusion import fused
 
 _OWN_SIDE = 32  # with fewer rows or columns, packing the operands costs more than our own product gains
@@ -32,27 +32,20 @@ def _into(total: Tensor, a: Tensor, b: Tensor, add: bool) -> Tensor:
     return total.addmm_(a, b) if add else torch.mm(a, b, out=total)
 
 
-def _emulated(tensor: Tensor) -> bool:
-    # Without 16-bit hardware, widening, multiplying and rounding back is ten times as fast.
-    if tensor.element_size() > 2 or not like_cpu(tensor):
-        return False
-    return not (tensor.dtype == torch.bfloat16 and abilities(tensor.device).bf16)
-
-
 def product(a: Tensor, b: Tensor, ends: Tensor | None = None) -> Tensor:
     """`a @ b` in `a`'s type. With `ends`, the rows of `a` lie in groups that end there, each with its own `b`."""
     if ends is not None:
         return F.grouped_mm(a, b, offs=ends)
-    if _emulated(a):
+    if is_emulated(a):
         return product(a.float(), b.float()).to(a.dtype)
     return _into(a.new_empty(len(a), b.shape[1]), a, b.to(a.dtype), add=False)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False, ends: Tensor | None = None) -> None:
     """Adds `a @ b` to `total` in place, in `total`'s type; with `overwrite`, `total` is not read."""
-    if ends is None and total.dtype == a.dtype == b.dtype and not _emulated(a):
+    if ends is None and total.dtype == a.dtype == b.dtype and not is_emulated(a):
         _into(total, a, b, not overwrite)
-    elif ends is None and total.dtype == torch.float32 and _emulated(a):
+    elif ends is None and total.dtype == torch.float32 and is_emulated(a):
         _into(total, a.float(), b.float(), not overwrite)
     elif ends is None and total.dtype == torch.float32 and a.dtype == b.dtype and is_ampere_or_later(a.device):
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(not overwrite), out=total)
