@@ -200,7 +200,7 @@ def test_the_best_layout_is_written_as_a_run_that_plans_the_same(tmp_path):
 def test_the_search_keeps_what_an_automatic_layout_is_given_and_names_it_if_nothing_suits():
     run = load_run("demo", ["layout=auto", "layout.zero=2", "train.micro_batch=2"])
     assert {(each.run.micro_batch, each.run.layout.zero) for each in Search(run, 2).shortlist} == {(2, 2)}
-    with pytest.raises(InputError, match="keep less than tp = 2"):
+    with pytest.raises(InputError, match=r"what it was to keep \(tp = 2\)"):
         Search(load_run("demo", ["layout.tp=2"]), 1, keep=["layout.tp"])
 
 

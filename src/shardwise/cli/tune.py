@@ -71,5 +71,5 @@ def tune(
     if ranked[0].row["status"] != "completed":
         endings = ",".join(sorted({str(each.row["status"]) for each in ranked}))
         raise RunError(f"no layout completed; see the logs in {folder.path}, mend the cause, and add --retry {endings}")
-    write(output, "".join(f"# {line}\n" for line in listing) + "\n" + to_toml(tuning.tuned(run, ranked[0])))
+    write(output, "".join(f"# {line}\n" for line in listing) + "\n" + to_toml(tuning.tuned(run, ranked[0]), table))
     say(f"\nWrote {output}. To train it: shardwise train {shlex.quote(str(output))}" + " --slurm" * slurm)

@@ -84,7 +84,7 @@ class Search:
             self._push(Totals(split).even_time(), (), partial(self._open_split, split))
         if not self._front:
             kept = ", ".join(f"{key} = {value}" for key, value in self._space.kept.items())
-            fix = f"keep less than {kept}, or use" if kept else "use"
+            fix = f"let the search change what it was to keep ({kept}), or use" if kept else "use"
             raise InputError(
                 f"no layout of {gpus:,} GPUs suits train.global_batch = {run.train.global_batch}, {run.model.heads} "
                 f"heads and {run.model.layers} layers; {fix} a global batch that is a multiple of the GPUs, "

@@ -41,13 +41,13 @@ class Space:
         values = run.layout.model_dump() | {"micro_batch": run.micro_batch}
         names = [key.removeprefix("layout.").removeprefix("train.") for key in keep]
         if run.layout.auto:  # it chooses only what is not given
-            names += [*sorted(run.layout.model_fields_set - {"auto"}), *["micro_batch"] * bool(run.train.micro_batch)]
+            names += sorted(run.layout.model_fields_set - {"auto"})
+        in_the_maths = run.model.moe_layers and (run.routing.capacity_factor or run.routing.aux_over == "micro-batch")
+        if run.train.micro_batch and (run.layout.auto or in_the_maths):
+            names.append("micro_batch")
         for name in names:
             if name not in KEYS:
                 raise InputError(f"the search has no key {name} to keep; {suggest(name, KEYS)}")
-        routing = run.routing
-        if run.model.moe_layers and (routing.capacity_factor or routing.aux_over == "micro-batch"):
-            names += ["micro_batch"] if run.train.micro_batch else []  # it is part of the maths there
         self.kept: dict[str, Any] = {name: values[name] for name in names}
         start = Layout(offload=offload).model_copy(update={key: values[key] for key in names if key in THRIFT})
         self._run, self._gpus, self._node = run.model_copy(update={"layout": start}), gpus, node
