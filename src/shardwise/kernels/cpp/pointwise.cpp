@@ -38,7 +38,7 @@ bool activate(Tensor inner, Tensor wide, Tensor scale, Int kind, float limit) {
   for_each(rows, rows * width, [=](Int i) {
     Row from = wide.row(i), to = inner.row(i);
     float factor = scale ? scale.value(i) : 1;
-    along(width, [=](Int at, int n) ALWAYS {
+    along(width, are_fp32(from, to) && kind == SWIGLU && !limit, [=](Int at, int n) ALWAYS {
       Vec value = opened(capped(from.get(at, n), limit), kind).value * factor;
       to.set(at, n, kind == SWIGLU ? value * clamped(from.get(width + at, n), limit) : value);
     });
@@ -53,7 +53,7 @@ bool activate_backward(Tensor d_wide, Tensor d_scale, Tensor inner, Tensor wide,
     Row from = wide.row(i), to = d_wide.row(i), both = inner.row(i);
     float factor = scale ? scale.value(i) : 1;
     Vec d_factor = {};
-    along(width, [=, &d_factor](Int at, int n) ALWAYS {
+    along(width, are_fp32(from, to, both) && kind == SWIGLU && !limit, [=, &d_factor](Int at, int n) ALWAYS {
       Vec gate = from.get(at, n), d_inner = both.get(at, n), d_value = d_inner * factor;
       auto [value, slope] = opened(capped(gate, limit), kind);
       if (kind == SWIGLU) {
@@ -169,9 +169,9 @@ bool log_sum_exp(Tensor lse, Tensor logits) {
     auto get = [=](Int at, int n)
                    ALWAYS { return n < LANES ? first_lanes(row.get(at, n), n, -INFINITY) : row.get(at, n); };
     Vec tops = all(-INFINITY), total = {}, lost = {};
-    along(width, [&](Int at, int n) ALWAYS { tops = at_least(tops, get(at, n)); });
+    along(width, are_fp32(row), [&](Int at, int n) ALWAYS { tops = at_least(tops, get(at, n)); });
     float top = largest(tops);
-    along(width, [&](Int at, int n) ALWAYS {  // Kahan's sum, since a vocabulary is long
+    along(width, are_fp32(row), [&](Int at, int n) ALWAYS {  // Kahan's sum, since a vocabulary is long
       __builtin_prefetch(logits.row(i + 1).data + at * row.bytes(), 0, 2);
       Vec term = exponential(get(at, n) - top) - lost, grown = total + term;
       lost = grown - total - term, total = grown;
@@ -188,7 +188,7 @@ bool logits_backward(Tensor logits, Tensor lse, Tensor target, Tensor weight) {
     Row row = logits.row(i);
     float level = lse.value(i), factor = weight.value(i);
     int32_t wanted = target.index(i);
-    along(width, [=](Int at, int n) ALWAYS {
+    along(width, are_fp32(row), [=](Int at, int n) ALWAYS {
       Vec share = exponential(row.get(at, n) - level);
       row.set(at, n, (numbered(Places{}) == wanted - int32_t(at) ? share - 1.f : share) * factor);
     });

@@ -20,62 +20,75 @@ struct Tile {
   bool add;
 };
 
-// In a register. With only 16 of them, GCC would sooner read a vector again for each row, and wait for its loads.
-INLINE Vec held(Vec v) {
-#ifdef __x86_64__
-  asm("" : "+v"(v));
-#endif
-  return v;
+// Knowing how `k` grows, the compiler would keep a pointer for each row and step, and run out of registers.
+INLINE Int unknown(Int k) {
+  asm volatile("" : "+r"(k));
+  return k;
 }
 
-template <int R, int V>
-void multiply_tile(const Tile& t) {
-  Vec sums[R][V] = {};
+// In place: left to itself, GCC moves the sums from register to register.
+INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+#ifdef __FMA__
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = held(sum + a * b);
+#endif
+  return sum;
+}
+
+NEVER_INLINE void write_part(const Tile& t, const Vec* sums, int across) {
+  for (int r = 0; r < t.rows; r++, sums += across) {
+    Row c = row_of(t.c[r] + t.first);
+    along(t.columns, [&](Int at, int n) ALWAYS { c.set(at, n, sums[at / LANES] + (t.add ? c.get(at, n) : Vec{})); });
+  }
+}
+
+// One step along the inner size, which has come to `k` in the rows of A.
+template <int V, int... I>
+INLINE void advance(Vec* sums, const Tile& t, Int k, const float* b, std::integer_sequence<int, I...>) {
+  Vec row[V];
+  ((I < V ? void(row[I % V] = read(b + I * LANES)) : void()), ...);
+  ((sums[I] = add_product(sums[I], all(t.a[I / V][k]), row[I % V])), ...);
+}
+
+// I numbers the sums, V to a row. Only if no loop or lambda touches them do they stay in registers throughout.
+// STEP is that of the tile, if it is known: on a core that another thread shares, each instruction counts.
+template <int V, Int STEP, int... I>
+NEVER_INLINE void multiply_tile(const Tile& t, std::integer_sequence<int, I...> each) {
+  Vec sums[] = {(void(I), Vec{})...};
   const float *b = t.b, *end = b + t.inner * COLUMNS, *much_later = t.much_later;
-  Int k = 0, step = t.step;
-  auto advance = [&]() ALWAYS {
-    Vec row[V];
-    UNROLLED for (int v = 0; v < V; v++) row[v] = held(read(b + v * LANES));
-    UNROLLED for (int r = 0; r < R; r++) {
-      Vec factor = all(t.a[r][k]);
-      UNROLLED for (int v = 0; v < V; v++) sums[r][v] = held(sums[r][v] + factor * row[v]);
-    }
-    k += step, b += COLUMNS;
-    asm volatile("" : "+r"(k));  // or the compiler keeps a pointer for each row and step, and runs out of registers
-  };
-  auto advance_four = [&]() ALWAYS {
+  Int k = 0, step = STEP ? STEP : t.step;
+  ((I % V * LANES % LINE ? void() : __builtin_prefetch(t.c[I / V] + t.first + I % V * LANES, 1)), ...);
+  auto next = [step](Int k) { return STEP ? k + STEP : unknown(k + step); };
+  for (const float* last = end - 4 * COLUMNS; b <= last; b += 4 * COLUMNS, much_later += 4 * FETCHED) {
     __builtin_prefetch(t.later + k, 0, 2);
     __builtin_prefetch(much_later, 0, 2);
-    much_later += 4 * FETCHED;
-    advance(), advance(), advance(), advance();
-  };
-  for (int r = 0; r < R && b + 16 * COLUMNS <= end; r++) {
-    for (int j = 0; j < V * LANES; j += LINE) __builtin_prefetch(t.c[r] + t.first + j, 1);
-    for (const float* pause = b + 16 * COLUMNS; b < pause;) advance_four();
+    advance<V>(sums, t, k, b, each);
+    advance<V>(sums, t, k = next(k), b + COLUMNS, each);
+    advance<V>(sums, t, k = next(k), b + 2 * COLUMNS, each);
+    advance<V>(sums, t, k = next(k), b + 3 * COLUMNS, each);
+    k = unknown(k + step);
   }
-  for (const float* last = end - 4 * COLUMNS; b <= last;) advance_four();
-  while (b < end) advance();
+  for (; b < end; b += COLUMNS, k += step) advance<V>(sums, t, k, b, each);
 
-  if (t.rows == R && t.columns == V * LANES) {
-    Int first = t.first;
-    bool add = t.add;
-    UNROLLED for (int r = 0; r < R; r++) {
-      float* c = t.c[r] + first;
-      UNROLLED for (int v = 0; v < V; v++) write(c + v * LANES, add ? read(c + v * LANES) + sums[r][v] : sums[r][v]);
-    }
-    return;
+  if (t.rows * t.columns < Int(sizeof...(I)) * LANES) {
+    Vec copy[] = {sums[I]...};
+    return write_part(t, copy, V);
   }
-  Vec edge[R][V];
-  UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < V; v++) edge[r][v] = sums[r][v];
-  for (int r = 0; r < t.rows; r++) {
-    Row c = row_of(t.c[r] + t.first);
-    along(t.columns, [&](Int at, int n) { c.set(at, n, edge[r][at / LANES] + (t.add ? c.get(at, n) : Vec{})); });
-  }
+  float* places[] = {t.c[I / V] + t.first + I % V * LANES...};
+  if (t.add) ((sums[I] += read(places[I])), ...);
+  (write(places[I], sums[I]), ...);
+}
+
+template <int R, int V, Int STEP = 0>
+void multiply_tile(const Tile& t) {
+  multiply_tile<V, STEP>(t, std::make_integer_sequence<int, R * V>{});
 }
 
 template <int V>
 void multiply_rows(const Tile& t) {
-  t.rows > 4 ? multiply_tile<6, V>(t) : t.rows > 2 ? multiply_tile<4, V>(t) : multiply_tile<2, V>(t);
+  if (t.rows <= 4) return t.rows > 2 ? multiply_tile<4, V>(t) : multiply_tile<2, V>(t);
+  t.step == 1 ? multiply_tile<6, V, 1>(t) : t.step == PITCH ? multiply_tile<6, V, PITCH>(t) : multiply_tile<6, V>(t);
 }
 
 INLINE void transpose_square(const float* from, Int pitch, float* to) {

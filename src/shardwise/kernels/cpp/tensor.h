@@ -26,13 +26,13 @@ struct Row {
 
   int bytes() const { return type == FP32 ? 4 : 2; }
 
-  __attribute__((noinline)) Vec get_few(Int at, int count) const {
+  NEVER_INLINE Vec get_few(Int at, int count) const {
     char padded[sizeof(Vec)] = {};
     std::memcpy(padded, data + at * bytes(), count * bytes());
     return Row{padded, type}.get(0, LANES);
   }
 
-  __attribute__((noinline)) void set_few(Int at, int count, Vec v) const {
+  NEVER_INLINE void set_few(Int at, int count, Vec v) const {
     char padded[sizeof(Vec)];
     Row{padded, type}.set(0, LANES, v);
     std::memcpy(data + at * bytes(), padded, count * bytes());
@@ -77,6 +77,12 @@ INLINE void along(Int width, Work work) {
   Int at = 0;
   for (; at + LANES <= width; at += LANES) work(at, LANES);
   if (at < width) work(at, int(width - at));
+}
+
+// The same, with a loop of its own for the usual case, from which the compiler drops what that case rules out.
+template <class Work>
+INLINE void along(Int width, bool usual, Work work) {
+  usual ? along(width, work) : along(width, work);
 }
 
 inline Int pieces(Int size, Int most) { return (size + most - 1) / most; }
