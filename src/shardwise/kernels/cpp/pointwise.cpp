@@ -148,7 +148,7 @@ bool rotate(Tensor out, Tensor x, Tensor cos, Tensor sin, Int first, Int interle
       auto turn = [=](Int at, int n, Vec own, Vec partner)
                       ALWAYS { to.set(first + at, n, own * cosines.get(at, n) + sign * partner * sines.get(at, n)); };
       if (turning < width) std::memcpy(to.data, from.data, width * from.bytes());
-      along(interleaved ? turning : half, [=](Int at, int n) ALWAYS {
+      along(interleaved ? turning : half, are_fp32(from, to, cosines, sines) && !interleaved, [=](Int at, int n) ALWAYS {
         Vec own = from.get(first + at, n);
         Vec partner = interleaved ? swapped<1>(own, Places{}) : from.get(first + half + at, n);
         turn(at, n, own, partner);
