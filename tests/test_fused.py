@@ -194,6 +194,14 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(dtype):
     torch.testing.assert_close(narrow, between.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+def test_the_exponential_over_its_whole_range():
+    x = torch.cat([torch.linspace(-87, 88, 100_001), torch.tensor([-88, -1e30, -torch.inf])])[None]
+    ours, one = x.clone(), torch.ones(1)
+    assert native.run("logits_backward", (ours, one - 1, -one.long(), one))
+    assert (ours / x.double().exp() - 1)[0, :-3].abs().max() < 2**-23
+    assert not ours[0, -3:].any()
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_is_not_finite_reaches_the_result(kind, poison):
@@ -238,7 +246,7 @@ NARROWER = [
 
 @pytest.mark.parametrize("compiler", NARROWER or ["g++"])
 def test_the_kernels_at_other_vector_widths(compiler):
-    chosen = "c++ or 16_bit or random_shapes"
+    chosen = "c++ or 16_bit or random_shapes or exponential"
     tests = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", __file__, "-k", chosen]
     done = subprocess.run(tests, env=os.environ | {"CXX": compiler}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -27,6 +27,15 @@ def test_the_fastest_of_the_shortlist_becomes_a_run_file_of_the_same_model_and_b
     assert sorted(results("out/tune-2").values(), key=lambda row: float(row["step_time_s"])) == rows
 
 
+def test_a_tuned_file_leaves_the_shape_to_the_models_source():
+    assert (
+        try_command("tune", "demo", "out=out", "--gpus", 1, "--trials", 1, "--steps", 3, "sweep.probe=false").status
+        == 0
+    )
+    another = ["model.source=mixtral-8x7b"]
+    assert load_run("out/tuned.toml", another).model == load_run("demo", another).model
+
+
 def test_when_no_layout_completes_it_goes_down_the_list_and_then_says_why():
     write_sweep(timeout=1e-3)
     outcome = try_command("tune", "run.toml", "--gpus", 2, "--trials", 1, "layout=auto", "layout.tp=1")

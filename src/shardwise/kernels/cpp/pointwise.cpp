@@ -148,7 +148,8 @@ bool rotate(Tensor out, Tensor x, Tensor cos, Tensor sin, Int first, Int interle
       auto turn = [=](Int at, int n, Vec own, Vec partner)
                       ALWAYS { to.set(first + at, n, own * cosines.get(at, n) + sign * partner * sines.get(at, n)); };
       if (turning < width) std::memcpy(to.data, from.data, width * from.bytes());
-      along(interleaved ? turning : half, are_fp32(from, to, cosines, sines) && !interleaved, [=](Int at, int n) ALWAYS {
+      bool usual = are_fp32(from, to, cosines, sines) && !interleaved;
+      along(interleaved ? turning : half, usual, [=](Int at, int n) ALWAYS {
         Vec own = from.get(first + at, n);
         Vec partner = interleaved ? swapped<1>(own, Places{}) : from.get(first + half + at, n);
         turn(at, n, own, partner);
