@@ -257,23 +257,20 @@ def test_the_kernels_at_other_vector_widths(compiler):
 )
 def test_without_a_compiler_a_run_is_right_and_says_that_it_is_slower(compiler, reason):
     verb = "verify" if compiler == "false" else "train"
-    done = shardwise(
-        verb,
-        "demo",
-        "train.steps=2",
-        "model.layers=1",
-        "layout.dp=1",
-        "layout.ep=1",
-        env=os.environ | {"CXX": compiler},
-    )
+    small = "train.steps=2 train.global_batch=4 train.eval_batches=1 model.layers=1 layout.dp=1 layout.ep=1"
+    done = shardwise(verb, "demo", *small.split(), env=os.environ | {"CXX": compiler})
     said = " ".join(done.stdout.split())
     assert done.returncode == 0, done.stderr
     assert "agrees" in said if verb == "verify" else "slower without fused kernels" in said and reason in said
 
 
 def test_a_damaged_or_unwritable_cache_does_no_harm(monkeypatch):
-    assert native.library().code
-    shutil.copytree(Path(os.environ["SHARDWISE_CACHE"], "kernels"), "damaged/kernels")
+    Path("cpp").mkdir()
+    Path("cpp/quick.cpp").write_text("int nothing;")
+    monkeypatch.setattr(native, "SOURCES", Path("cpp"))
+    monkeypatch.setenv("SHARDWISE_CACHE", "whole")
+    assert native.library.__wrapped__().code
+    shutil.copytree("whole", "damaged")
     for built in Path("damaged/kernels").glob("*.so"):
         built.write_text("half a file")
     Path("a file").touch()

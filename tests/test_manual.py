@@ -66,7 +66,8 @@ def test_the_schedule_in_the_manual_is_checked_and_trained():
     text = (ROOT / "docs/schedules.md").read_text()
     Path("eager.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
     commands = re.findall(r"^shardwise (.*eager.*)", text, re.MULTILINE)
-    verified, trained = (succeed(*command.split()) for command in commands)
+    shrunk = "train.seq_len=8 train.eval_batches=1 train.sample_prompt=''"
+    verified, trained = (succeed(*command.split(), *shrunk.split()) for command in commands)
     assert "agrees" in verified
     assert "step 5/5" in trained
 
