@@ -194,6 +194,15 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(dtype):
     torch.testing.assert_close(narrow, between.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+def test_attention_whose_rows_are_strided():
+    q, d_out = torch.randn(2, 1, 2, 13, 7).mT
+    out, lse = tile_forward(q, q, q, Mask(causal=True), 0.2)
+    ours = [out, sum(tile_backward(d_out, q, q, q, out, lse, Mask(causal=True), 0.2))]
+    (q,) = exact(q)
+    out = F.scaled_dot_product_attention(q, q, q, is_causal=True, scale=0.2)
+    check(ours, [out, *torch.autograd.grad(out, q, d_out.double())], torch.float32)
+
+
 def test_the_exponential_over_its_whole_range():
     x = torch.cat([torch.linspace(-87, 88, 100_001), torch.tensor([-88, -1e30, -torch.inf])])[None]
     ours, one = x.clone(), torch.ones(1)
@@ -278,5 +287,7 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(monkeypatch):
         monkeypatch.setenv("SHARDWISE_CACHE", cache)
         assert native.library.__wrapped__().code
     assert not any(each.read_bytes() == b"half a file" for each in Path("damaged/kernels").glob("*.so"))
+    monkeypatch.setenv("CXX", "g++ -labsent")
+    assert "cannot find -labsent" in native.library.__wrapped__().trouble
     monkeypatch.setenv("CXX", 'g++ "')
     assert "CXX is not a command" in native.library.__wrapped__().trouble

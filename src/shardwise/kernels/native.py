@@ -54,7 +54,8 @@ def library() -> Library:
     except OSError as error:
         return Library(None, f"they could not be built and loaded ({error}); set SHARDWISE_CACHE to another folder")
     except subprocess.CalledProcessError as error:
-        complaint = next((line for line in error.stderr.splitlines() if "error" in line), f"status {error.returncode}")
+        complaints = re.findall(r".*(?:error|cannot find).*", error.stderr)
+        complaint = complaints[0] if complaints else f"status {error.returncode}"
         return Library(None, f"{compiler[0]} could not build them ({complaint}); name g++ 9 or later in CXX")
 
 

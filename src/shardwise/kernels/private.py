@@ -43,6 +43,11 @@ def cpu_has_fast_bf16() -> bool:
     return bool(torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
 
 
+def _with_rows(x: Tensor) -> Tensor:
+    """The flash kernels take a row's numbers to lie side by side, and the CPU's does not check."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 def flash_forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, bias: Tensor | None, scale: float, cpu: bool = False
 ) -> list[Tensor]:
@@ -50,6 +55,7 @@ def flash_forward(
 
     `cpu` asks for that kernel on `meta`.
     """
+    q, k, v = map(_with_rows, (q, k, v))
     if cpu or q.is_cpu:
         return list(
             _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
@@ -69,6 +75,7 @@ def flash_backward(
     scale: float,
     cpu: bool = False,
 ) -> list[Tensor]:
+    q, k, v, out = map(_with_rows, (q, k, v, out))
     if cpu or q.is_cpu:
         backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
         return list(backward(d_out, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale))
