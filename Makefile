@@ -3,8 +3,9 @@ BIN := .venv/bin
 
 .PHONY: demo test check-js benchmark gpu docs reference
 
+# DEMO holds overrides, as in `make demo DEMO=train.steps=20`.
 demo: .venv/installed
-	$(BIN)/shardwise train demo --fresh
+	$(BIN)/shardwise train demo --fresh $(DEMO)
 	$(BIN)/shardwise view runs/demo
 
 test: .venv/installed-dev check-js

@@ -1,7 +1,7 @@
 """`Group`: some ranks, and the collectives among them. Each returns at once, with something to wait on."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -71,12 +71,27 @@ class Group:
         return len(self.ranks)
 
     def connected(self, device: torch.device) -> "Group":
-        """Call on all its ranks at once. NCCL connects on first use, and that use must involve the whole group."""
-        self.all_reduce(torch.zeros(1, device=device)).wait()
-        if device.type != "cpu" or self.size == 1:
+        """Call on all its ranks at once, while the GPU still has room for NCCL's buffers.
+
+        NCCL connects a group at its first use, which must involve all of it, and each algorithm at its own first use.
+        """
+        self.all_reduce(token := torch.zeros(1, device=device)).wait()
+        if self.size == 1:
+            return self
+        if device.type != "cpu":
+            self.reduce_scatter(self.all_gather(token).wait()).wait().item()
             return self
         mailbox = open_mailbox(self.ranks, self.index, lambda numbers: self.all_reduce(numbers).wait())
         return replace(self, by_messages=True, mailbox=mailbox)
+
+    def connect_peers(self, to: Iterable[int], of: Iterable[int], device: torch.device) -> None:
+        """Connects the links `to` some places in the group and those `of` others, whose ranks must call it too.
+
+        Left to its first message, a link would block the host in the midst of a step until the peer has come as far.
+        """
+        sends, receives = ([(torch.zeros(1, device=device), peer) for peer in peers] for peers in (to, of))
+        for arrived in self.exchange(sends, receives).wait():
+            arrived.item()  # so that a hang shows here
 
     def all_reduce(self, tensor: Tensor, largest: bool = False) -> Pending[Tensor]:
         """Sums in place, or takes the largest."""
@@ -94,7 +109,7 @@ class Group:
         if self.size > 1 and not self.by_messages:
             return self._started([_all_gather(whole, part, self.handle, async_op=True)], [whole], whole, part)
         places = whole.chunk(self.size)
-        works = self._post([(part, peer) for peer in self._others], [(places[peer], peer) for peer in self._others])
+        works = self._post([(part, peer) for peer in self.others], [(places[peer], peer) for peer in self.others])
         if places[self.index].data_ptr() != part.data_ptr():
             places[self.index].copy_(part)
         return self._started(works, [whole], whole, part)
@@ -111,11 +126,11 @@ class Group:
                 own.add_(part)
             return own
 
-        sends = [(parts[peer], peer) for peer in self._others]
+        sends = [(parts[peer], peer) for peer in self.others]
         if self.mailbox and own.nbytes <= LARGEST_SHARED:  # the parts are added from where they lie
-            adding = [self.mailbox.receive(own, peer, add=True) for peer in self._others]
+            adding = [self.mailbox.receive(own, peer, add=True) for peer in self.others]
             return self._started([*self._post(sends, []), *adding], [whole], own)
-        receives = [(torch.empty_like(own), peer) for peer in self._others]
+        receives = [(torch.empty_like(own), peer) for peer in self.others]
         works = self._post(sends, receives)
         return self._started(works, [whole], [part for part, _ in receives]).then(add_up)
 
@@ -128,7 +143,7 @@ class Group:
             work = dist.all_to_all_single(arrived, rows, received, sent, self.handle, async_op=True)
             return self._started([work], [rows], arrived)
         leaving, places = rows.split(sent), arrived.split(received)
-        works = self._post(*([(parts[peer], peer) for peer in self._others] for parts in (leaving, places)))
+        works = self._post(*([(parts[peer], peer) for peer in self.others] for parts in (leaving, places)))
         places[self.index].copy_(leaving[self.index])
         return self._started(works, [rows], arrived)
 
@@ -189,5 +204,5 @@ class Group:
         return listener(Collective(works, counted), pending) if listener and works else pending
 
     @property
-    def _others(self) -> list[int]:
+    def others(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.index]

@@ -1,5 +1,7 @@
-"""`Mesh`: all the groups of one rank, made and warmed at start-up in the same order everywhere."""
+"""`Mesh`: all the groups of one rank, made and connected at start-up in the same order everywhere."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import get_args
 
@@ -9,16 +11,20 @@ import torch.distributed as dist
 from shardwise.comm.group import Group
 from shardwise.comm.phantom import Phantom, roles
 from shardwise.config.layout import GroupName, Layout
+from shardwise.program.actions import Program
 
 Partition = tuple[tuple[int, ...], ...]
+Watching = Callable[[str], AbstractContextManager[object]]  # is told of each thing in which a rank could hang
 TIMEOUT = timedelta(days=1)  # NCCL's ten minutes would end a slow load. Heartbeats find a rank that really hangs.
 
 
 class Mesh:
-    def __init__(self, layout: Layout, kv_heads: int, tied: tuple[int, ...], device: torch.device) -> None:
-        """`tied` names the pipeline ranks that hold a copy of the embedding."""
-        self.device = device
+    def __init__(
+        self, layout: Layout, kv_heads: int, program: Program, device: torch.device, watching: Watching = nullcontext
+    ) -> None:
+        self.device, self._watching = device, watching
         self._made: dict[Partition, Group] = {}
+        tied = program.holders("embed")
         if roles:
             self.rank = roles[-1].rank
             own = {name: layout.members(name, self.rank, kv_heads) for name in get_args(GroupName)}
@@ -27,8 +33,11 @@ class Mesh:
         else:
             self.rank = dist.get_rank() if layout.ranks > 1 else 0
             partitions = {name: _partition(layout, name, kv_heads) for name in get_args(GroupName)}
-            self._groups = {name: self._group(partition) for name, partition in partitions.items()}
-            self.tied = self._group(tuple(tuple(pipeline[rank] for rank in tied) for pipeline in partitions["pp"]))
+            self._groups = {name: self._group(name, partition) for name, partition in partitions.items()}
+            ends = tuple(tuple(pipeline[rank] for rank in tied) for pipeline in partitions["pp"])
+            self.tied = self._group("embedding", ends)
+            if device.type != "cpu":
+                self._connect_peers(program)
         self.coordinates = layout.coordinates(self.rank)
 
     def __getitem__(self, name: GroupName) -> Group:
@@ -39,15 +48,37 @@ class Mesh:
             return Group((self.rank,), 0)
         return Phantom(ranks, ranks.index(self.rank), None, roles[-1].by_messages, bytes=roles[-1].bytes)
 
-    def _group(self, partition: Partition) -> Group:
+    def _group(self, name: str, partition: Partition) -> Group:
         """Names for the same ranks share one communicator, since each costs memory on a GPU."""
         if partition not in self._made:
             own = next((ranks for ranks in partition if self.rank in ranks), (self.rank,))
-            handle = None
-            if len(partition[0]) > 1:
-                handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], TIMEOUT)
-            self._made[partition] = Group(own, own.index(self.rank), handle).connected(self.device)
+            with self._watching(f"the making of the {name} groups"):
+                handle = _handle(partition) if len(partition[0]) > 1 else None
+            with self._watching(f"the first collectives of the {name} groups"):
+                self._made[partition] = Group(own, own.index(self.rank), handle).connected(self.device)
         return self._made[partition]
+
+    def _connect_peers(self, program: Program) -> None:
+        """All links that a step will use: the pipeline's, ring attention's and those of the experts' all-to-all."""
+        stage, ring, traders = self["pp"].index, self["cp"], self["expert"].others
+        stages = sorted(link.receiver for link in program.connected if link.sender == stage)
+        peers: dict[GroupName, tuple[list[int], list[int]]] = {
+            "pp": (stages, sorted(link.sender for link in program.connected if link.receiver == stage)),
+            "cp": ([(ring.index + 1) % ring.size], [(ring.index - 1) % ring.size]),
+            "expert": (traders, traders),
+        }
+        for name, (to, of) in peers.items():
+            if self[name].size > 1:
+                with self._watching(f"the first messages of the {name} groups"):
+                    self[name].connect_peers(to, of, self.device)
+
+
+def _handle(partition: Partition) -> dist.ProcessGroup | None:
+    if len(partition[0]) == dist.get_world_size():
+        return dist.group.WORLD
+    handle: dist.ProcessGroup | None
+    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], TIMEOUT)
+    return handle
 
 
 def _partition(layout: Layout, name: GroupName, kv_heads: int) -> Partition:

@@ -146,6 +146,13 @@ class Message(NamedTuple):
     peer: int  # a pipeline rank
 
 
+class Link(NamedTuple):
+    """One direction between two pipeline ranks. NCCL connects each at its first use."""
+
+    sender: int
+    receiver: int
+
+
 @dataclass(frozen=True)
 class Exchange(Transfer):
     """Sends and receives between pipeline ranks, launched as one batch."""
@@ -155,6 +162,10 @@ class Exchange(Transfer):
 
     def _effects(self) -> Effects:
         return Effects(takes=tuple(m.buffer for m in self.sends), gives=tuple(m.buffer for m in self.receives))
+
+    def links(self, rank: int) -> set[Link]:
+        """Those that it uses, where it is an action of `rank`."""
+        return {Link(rank, each.peer) for each in self.sends} | {Link(each.peer, rank) for each in self.receives}
 
 
 @dataclass(frozen=True)
@@ -212,6 +223,7 @@ class Update(Joint):
 class Program:
     actions: tuple[tuple[Action, ...], ...]  # by pipeline rank; all ranks of one stage share a list
     resident: frozenset[Buffer]  # weights that are whole before the step and after it
+    connected: frozenset[Link]  # at start-up, by one exchange in which all pipeline ranks take part
 
     def segments(self, rank: int) -> list[Segment]:
         return list(dict.fromkeys(segment for block in self._blocks(rank) for segment in block.segments))

@@ -2,7 +2,8 @@
 
 Those rules are stricter than gloo's. A rank's communication runs in the order it was launched, across all groups. A
 send blocks until it is received. Messages have no tags, so they match by order. And reading split sizes blocks the
-host until all that was launched before is done.
+host until all that was launched before is done. A link is connected at its first use, which blocks the host until the
+peer uses it too, and nothing of an exchange is launched before all its links are connected.
 
 The proof assumes the worst of these for every action: the host stops at each transfer until it is complete. A program
 that finishes so finishes under any looser timing. Collectives inside a stage need no proof, since all its ranks share
@@ -12,7 +13,7 @@ one list.
 from collections import deque
 from collections.abc import Sequence
 
-from shardwise.program.actions import Action, Buffer, Exchange, Joint, Message, Program, Transfer, Wait
+from shardwise.program.actions import Action, Buffer, Exchange, Joint, Link, Message, Program, Transfer, Wait
 
 
 class ProgramError(Exception):
@@ -63,7 +64,9 @@ def _check_buffers(actions: Sequence[Action], resident: frozenset[Buffer]) -> No
 class _Rank:
     """A rank's communication with other pipeline ranks, and what is still open of the first."""
 
-    def __init__(self, actions: Sequence[Action]) -> None:
+    def __init__(self, index: int, actions: Sequence[Action], connected: set[Link]) -> None:
+        """All ranks share `connected`."""
+        self.index, self.connected = index, connected
         self.queue = deque(action for action in actions if isinstance(action, Exchange | Joint))
         self.advance()
 
@@ -71,8 +74,15 @@ class _Rank:
         self.now = self.queue.popleft() if self.queue else None
         self.sends = list(self.now.sends) if isinstance(self.now, Exchange) else []
         self.receives = list(self.now.receives) if isinstance(self.now, Exchange) else []
+        self.links = self.now.links(self.index) if isinstance(self.now, Exchange) else set()
+
+    @property
+    def unconnected(self) -> set[Link]:
+        return self.links - self.connected
 
     def __str__(self) -> str:
+        if self.unconnected:
+            return "its first connection from rank {} to rank {}".format(*min(self.unconnected))
         if self.sends:
             return f"sending {self.sends[0].buffer} to rank {self.sends[0].peer}"
         if self.receives:
@@ -81,7 +91,8 @@ class _Rank:
 
 
 def _check_progress(program: Program) -> None:
-    ranks = [_Rank(actions) for actions in program.actions]
+    connected = set(program.connected)
+    ranks = [_Rank(index, actions, connected) for index, actions in enumerate(program.actions)]
     moved = deque(range(len(ranks)))
     while moved:
         index = moved.popleft()
@@ -91,6 +102,10 @@ def _check_progress(program: Program) -> None:
         else:
             peers = {message.peer for message in rank.sends + rank.receives}
             for peer in peers:
+                if met := rank.unconnected & ranks[peer].links:
+                    connected |= met
+                    moved.append(peer)  # which may now launch what it has for others
+            for peer in (peer for peer in peers if not (rank.unconnected or ranks[peer].unconnected)):
                 _deliver(ranks, index, peer)
                 _deliver(ranks, peer, index)
             touched = [(i, ranks[i]) for i in {index, *peers} if isinstance(ranks[i].now, Exchange)]

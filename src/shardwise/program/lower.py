@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 
 from shardwise.config.parameters import all_units
 from shardwise.config.run import Run
 from shardwise.errors import InputError
-from shardwise.program.actions import Program, SumTied, Update, weights
+from shardwise.program.actions import Link, Program, SumTied, Update, weights
 from shardwise.program.check import check
 from shardwise.program.expand import Expander
 from shardwise.program.passes import place_exchanges
@@ -76,7 +77,8 @@ def lower(run: Run, training: bool = True) -> Program:
         tuple(action for cue in writer.cues(folded=False) for action in cue.phrase.actions)
         for writer in _writers(run, training)
     ]
-    program = Program(tuple(lists), frozenset(() if run.layout.zero else weights(*all_units(run.model))))
+    resident = frozenset(() if run.layout.zero else weights(*all_units(run.model)))
+    program = Program(tuple(lists), resident, _links(run))
     check(program)
     return program
 
@@ -84,6 +86,13 @@ def lower(run: Run, training: bool = True) -> Program:
 def outline(run: Run) -> list[list[Cue]]:
     """The program of a training step, for each pipeline rank, with what recurs for every micro-batch written once."""
     return [list(writer.cues(folded=True)) for writer in _writers(run, training=True)]
+
+
+def _links(run: Run) -> frozenset[Link]:
+    """Both ways between the ranks of neighbouring stages, so that evaluation and training need the same."""
+    home = {stage: rank for rank, own in enumerate(rank_stages(run)) for stage in own}
+    neighbours = [pair for pair in pairwise(map(home.__getitem__, sorted(home))) if pair[0] != pair[1]]
+    return frozenset(Link(*ends) for pair in neighbours for ends in (pair, pair[::-1]))
 
 
 def _writers(run: Run, training: bool) -> Iterator[Writer]:

@@ -51,7 +51,7 @@ class Runner:
     def __init__(self, run: Run, device: torch.device, source: Source, trains: bool = False) -> None:
         self.run, self.precision = run, choose_precision(run.train, device)
         self._evaluation = lower(run, training=False)
-        self.mesh = mesh = Mesh(run.layout, run.model.kv_heads, self._evaluation.holders("embed"), device)
+        self.mesh = mesh = Mesh(run.layout, run.model.kv_heads, self._evaluation, device)
 
         dtype, placement = DTYPES[self.precision], Placement(run.model, run.layout, mesh.rank)
         master_dtype = torch.float32 if trains and run.train.master_weights == "fp32" else dtype
