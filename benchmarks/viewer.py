@@ -13,6 +13,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+from tests.browser import chromium, visit
+
 from shardwise.config.load import load_run
 from shardwise.data.dataset import Dataset
 from shardwise.train.launch import launch
@@ -20,7 +22,6 @@ from shardwise.train.recorder import Recorder
 from shardwise.train.trainer import Trainer
 from shardwise.view.show import Show
 from shardwise.view.source import simulate
-from tests.browser import chromium, visit
 
 DRAWN = """new MutationObserver(() => {
   if (document.body?.classList.contains("drawn")) requestAnimationFrame(() => { window.drawnAt ??= performance.now() });

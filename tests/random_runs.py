@@ -58,4 +58,5 @@ def _table(draw, cluster):
     train |= {"global_batch": layout["dp"] * size * draw.randint(1, 4)} | sometimes(0.15, master_weights="16-bit")
     optimizer = sometimes(0.15, name="muon") | sometimes(0.1, freeze=["layers.0.*", "embed"])
     tables = {"model": model, "routing": routing, "layout": layout, "train": train, "optimizer": optimizer}
-    return tables | {"data": sometimes(0.1, document_masks=True), "cluster": {"name": cluster}}
+    data, documents = sometimes(0.2, document_masks=True), sometimes(0.7, document_length=pick([100, 700, 3000]))
+    return tables | {"data": data, "cluster": {"name": cluster} | documents}

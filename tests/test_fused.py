@@ -46,7 +46,7 @@ def draw(request, monkeypatch):
     for name in fusion.DEFINITIONS:
         if way == "c++":
             monkeypatch.setitem(fusion.DEFINITIONS, name, must_not_run)
-        elif way == "compiled" and name not in ("pick_rows", "add_rows", "attend", "attend_backward"):
+        elif way == "compiled" and fusion.JOBS[name]:
             monkeypatch.setitem(fusion.DEFINITIONS, name, fusion.Compiled(fusion.DEFINITIONS[name]))
 
     def made(*shape, scale=1.0):
@@ -122,13 +122,33 @@ class TestAgainstPyTorch:
         loss = F.cross_entropy(inputs[0] @ inputs[1].T, labels, ignore_index=-1, reduction="sum")
         check([total, d_x, head.grad], [loss, *torch.autograd.grad(3 * loss, inputs)], x.dtype)
 
-    @pytest.mark.parametrize(("length", "width", "causal"), [(7, 8, True), (300, 36, True), (530, 80, False)])
-    def test_attention(self, draw, length, width, causal):
-        q, k, v, d_out = (draw(2, length, heads, width).transpose(1, 2) for heads in (4, 2, 2, 4))
-        out, lse = tile_forward(q, k, v, Mask(causal), 0.2)
-        ours = [out, *tile_backward(d_out, q, k, v, out, lse, Mask(causal), 0.2)]
+    @pytest.mark.parametrize(
+        ("queries", "keys", "widths", "causal", "window", "edges"),
+        [
+            (7, 7, (8, 8), True, 0, ()),
+            (300, 300, (36, 36), True, 0, ()),
+            (530, 530, (80, 80), False, 0, ()),
+            (600, 600, (24, 16), True, 70, ()),
+            (600, 600, (16, 40), True, 0, (0, 1, 2, 59, 330, 599, 600, 900, 1200)),
+            (600, 600, (16, 16), True, 290, (0, 400, 600, 1200)),
+            (300, 560, (16, 16), False, 261, ()),
+        ],
+    )
+    def test_attention(self, draw, queries, keys, widths, causal, window, edges):
+        sizes = (queries, 4, widths[0]), (keys, 2, widths[0]), (keys, 2, widths[1]), (queries, 4, widths[1])
+        q, k, v, d_out = (draw(2, *size).transpose(1, 2) for size in sizes)
+        kernel = "cpu" if q.is_cpu else "flash" if q.element_size() == 2 else "plain"
+        on_device = torch.tensor(edges, dtype=torch.int64 if q.is_cpu else torch.int32, device=q.device)
+        how = Mask(causal, window, on_device if edges else None, queries), 0.2, kernel
+        out, lse = tile_forward(q, k, v, *how)
+        ours = [out, *tile_backward(d_out, q, k, v, out, lse, *how)]
+        back = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        visible = (back >= (0 if causal else -keys)) & (back < (window or keys))
+        if edges:
+            document = (torch.arange(2 * keys)[:, None] >= torch.tensor(edges)).sum(1).view(2, 1, keys)
+            visible = visible & (document[..., None] == document[:, :, None])
         inputs = exact(q, k, v)
-        out = F.scaled_dot_product_attention(*inputs, is_causal=causal, scale=0.2, enable_gqa=True)
+        out = F.scaled_dot_product_attention(*inputs, visible.to(q.device), scale=0.2, enable_gqa=True)
         check(ours, [out, *torch.autograd.grad(out, inputs, d_out.double())], q.dtype)
 
     @pytest.mark.parametrize("deferred", [(False, False), (True, False), (False, True)], ids=str)
@@ -196,8 +216,8 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(dtype):
 
 def test_attention_whose_rows_are_strided():
     q, d_out = torch.randn(2, 1, 2, 13, 7).mT
-    out, lse = tile_forward(q, q, q, Mask(causal=True), 0.2)
-    ours = [out, sum(tile_backward(d_out, q, q, q, out, lse, Mask(causal=True), 0.2))]
+    out, lse = tile_forward(q, q, q, Mask(causal=True), 0.2, "cpu")
+    ours = [out, sum(tile_backward(d_out, q, q, q, out, lse, Mask(causal=True), 0.2, "cpu"))]
     (q,) = exact(q)
     out = F.scaled_dot_product_attention(q, q, q, is_causal=True, scale=0.2)
     check(ours, [out, *torch.autograd.grad(out, q, d_out.double())], torch.float32)

@@ -104,6 +104,9 @@ def _print_inputs(plan: Plan) -> None:
         assumed = [fitted, links]
     (measured if load.is_measured else assumed).extend(routing)
     assumed += ["the reserve" + ", the host's pace, and how well transfers overlap" * (not machine.cpu)]
+    assumed += [
+        f"documents of {plan.run.planned_document_length:,} tokens (cluster.document_length)"
+    ] * plan.run.data.document_masks
     assumed += ["PyTorch's expert kernels in place of Triton's"] * (plan.run.train.expert_kernels == "triton")
     fact("measured", "; ".join(measured) or "nothing; `shardwise probe` measures a cluster")
     for place, text in enumerate(assumed):

@@ -6,13 +6,15 @@ ALIGNED_BYTES = 16  # grouped products want rows that are a multiple of this
 CHUNK_ROWS = {"cpu": 512, "cuda": 2048}  # of logits, which exist a chunk at a time
 SMALL_EXPERT = 2**19  # weights that lead into the activation; on a CPU, a stack of such experts is one kernel
 LARGEST_SHARED = 2**26  # bytes of a message between CPUs; a second copy of a larger one would cost too much memory
-TILE = 1024  # positions along the side of a tile of attention that needs a mask
+TILE = 1024  # positions along the side of a tile of attention whose scores are written out
+MOST_GROUPS = 1023  # that one grouped product takes
 
 
 class Abilities(NamedTuple):
     cpu: bool
     bf16: bool  # fast products in it; on a GPU also flash attention, which came with the same generation
-    grouped: bool  # all experts as one product
+    grouped: bool  # all experts as one product; on the same GPUs PyTorch prefers cuDNN's attention
 
-    def has_flash(self, width: int, element: int, masked: bool) -> bool:
-        return self.cpu or (self.bf16 and not masked and element == 2 and width % 8 == 0 and width <= 256)
+    def groups(self, experts: int, *widths: int) -> bool:
+        """Whether a stack of experts in bf16 can run as one grouped product."""
+        return self.grouped and experts <= MOST_GROUPS and all(2 * width % ALIGNED_BYTES == 0 for width in widths)

@@ -1,4 +1,4 @@
-"""The `[cluster]` table: the hardware and the routing load that the planner assumes. Training is the same on any."""
+"""The `[cluster]` table: the hardware, routing load and documents that the planner assumes. They change no training."""
 
 from typing import Annotated
 
@@ -14,6 +14,8 @@ class Cluster(Section):
     """A preset (`v100`, `a100`, `a100-40gb`, `h100`, `h200`, `b200`, `gb200`, `cpu`) or a file that `probe` wrote."""
     load: NonNegative | str = "balanced"
     """How tokens spread over experts: `balanced`, a MaxVio such as 0.5, or a real run's folder or `metrics.jsonl`."""
+    document_length: Size | None = None
+    """Tokens in a typical document, under `data.document_masks`. Unless given, each sequence is one document."""
     gpus_per_node: Size | None = None
     """GPUs that share the fast links; the preset's unless given."""
     memory_gib: Amount | None = None

@@ -46,8 +46,12 @@ class Train(Section):
     """fp16: clean steps after which the loss scale doubles."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs when there is one for each rank."""
-    expert_kernels: Literal["pytorch", "triton"] = "pytorch"
-    """What trains the experts. `triton` is for SwiGLU without biases on a GPU; `plan` prices `pytorch` either way."""
+    expert_kernels: Literal["auto", "pytorch", "grouped", "loop", "triton"] = "auto"
+    """What runs the experts on a GPU. `auto` is the fastest right one, and `pytorch` is `grouped` or `loop`."""
+    attention_kernels: Literal["auto", "cudnn", "flash", "efficient", "plain"] = "auto"
+    """What runs attention on a GPU. Windows and document masks take only `flash` or `plain`."""
+    pointwise_kernels: Literal["auto", "compiled", "plain"] = "auto"
+    """Whether a GPU runs norms, RoPE, activations and the loss through `torch.compile`."""
     eval_every: CountOrZero = 0
     """Steps between validation losses. There is always one after the last step."""
     eval_batches: Count = 16
@@ -133,6 +137,11 @@ class Run(Section):
     def microbatches(self) -> int:
         """Forward passes whose gradients each data-parallel replica accumulates in a step."""
         return self.train.global_batch // (self.layout.dp * self.micro_batch)
+
+    @property
+    def planned_document_length(self) -> int:
+        """The planner fills each sequence with documents of this length."""
+        return (self.data.document_masks and self.cluster.document_length) or self.train.seq_len
 
     @property
     def rank_tokens(self) -> int:

@@ -1,89 +1,81 @@
 """Attention of one tile of queries over one tile of keys, with the log-sum-exp that lets tiles be merged.
 
-Tensors are [batch, head, position, width], and there may be fewer key heads than query heads. `visible` is a boolean
-mask that broadcasts to [batch, head, query, key], and `kept` multiplies the weights for dropout.
+Tensors are [batch, head, position, width]. There may be fewer key heads than query heads, and values may be narrower
+than keys. The kernels are named in `config/kernels.py`; `plain` writes the scores out, and defines the others.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise.config.kernels import padded_widths
 from shardwise.kernels import private
-from shardwise.kernels.device import abilities, is_emulated, like_cpu
+from shardwise.kernels.device import is_emulated
 from shardwise.kernels.fusion import fused
 
-_HIDDEN = -1e30  # finite, so that a row that sees nothing here gets a log-sum-exp that merges as no weight at all
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """A whole sequence as one tile, under autograd."""
-    if like_cpu(q):
-        out: Tensor = _OneTile.apply(q, k, v, scale)
-        return out
-    if not (flash := has_flash(q, masked=False)):  # the next best kernel is linear too, but wants a key for each head
-        k, v = _for_each_head(k, q), _for_each_head(v, q)
-    if q.is_meta:  # where the public function would make the whole square of scores
-        return private.fused_attention(q, k, v, scale, flash)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=k.shape != q.shape)
-
-
-class _OneTile(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        out, lse = tile_forward(q, k, v, Mask(causal=True), scale)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        return *tile_backward(d_out, q, k, v, out, lse, Mask(causal=True), ctx.scale), None
-
-
-def has_flash(q: Tensor, masked: bool) -> bool:
-    return abilities(q.device).has_flash(q.shape[-1], q.element_size(), masked)
+_BLOCK = 512  # queries under one mask of PyTorch's CPU kernel
 
 
 class Mask(NamedTuple):
+    """As in a `Tile`. Every query sees at least one key."""
+
     causal: bool
-    visible: Tensor | None = None
-    kept: Tensor | None = None
+    window: int = 0
+    edges: Tensor | None = None  # int32 on a GPU and int64 on a CPU
+    longest: int = 0  # of the documents
+    kept: Tensor | None = None  # multiplies the weights, for dropout; only `plain` takes it
 
 
-def tile_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> list[Tensor]:
-    causal, visible, kept = mask
-    if _is_plain(q, mask):
-        out, lse = _by_position(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
-        _attend(out, lse, q, k, v, causal, scale)
+def tile_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, kernel: str) -> list[Tensor]:
+    """The output and the log-sum-exp."""
+    if (kernel := _kernel_for(kernel, q, k, v, mask)) == "plain":
+        scores = _scores(q, k, mask, scale)
+        weights = scores.softmax(-1) if mask.kept is None else scores.softmax(-1).mul_(mask.kept)
+        return [weights.to(v.dtype) @ _for_each_head(v, q), scores.logsumexp(-1)]
+    if kernel == "cpu":
+        out, lse = by_position(q, v.shape[3]), q.new_empty(q.shape[:-1], dtype=torch.float32)
+        _attend(out, lse, q, k, v, mask.edges, mask.causal, mask.window, scale)
         return [out, lse]
-    if kept is None and has_flash(q, visible is not None):
-        return private.flash_forward(q, k, v, causal, _bias(visible), scale, like_cpu(q))
-    scores = _scores(q, k, causal, visible, scale)
-    weights = scores.softmax(-1) if kept is None else scores.softmax(-1).mul_(kept)
-    return [weights.to(v.dtype) @ _for_each_head(v, q), scores.logsumexp(-1)]
+    inputs = _fitted(kernel, q, k, v)
+    match kernel:
+        case "flash":
+            out, lse = private.flash_attention(*inputs, *mask[:4], scale)
+        case "cudnn":
+            out, lse = private.cudnn_attention(*inputs, mask.causal, scale)
+        case "efficient":
+            out, lse = private.efficient_attention(*inputs, mask.causal, scale)
+        case _:
+            out, lse = private.cpu_attention(*inputs, mask.causal, None, scale)
+    return [_at_width(out, v.shape[3]), lse]
 
 
 def tile_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float, kernel: str
 ) -> list[Tensor]:
     """This tile's part of the gradients of q, k and v, given `out` and `lse` over all tiles."""
-    causal, visible, kept = mask
-    if _is_plain(q, mask):
-        d_q, d_k, d_v = map(_by_position, (q, k, v))
-        _attend_backward(d_q, d_k, d_v, d_out, q, k, v, out, lse, causal, scale)
+    if (kernel := _kernel_for(kernel, q, k, v, mask)) == "plain":
+        return _plain_backward(d_out, q, k, v, out, lse, mask, scale)
+    if kernel == "cpu":
+        d_q, d_k, d_v = (by_position(each, each.shape[3]) for each in (q, k, v))
+        _attend_backward(d_q, d_k, d_v, d_out, q, k, v, out, lse, mask.edges, mask.causal, mask.window, scale)
         return [d_q, d_k, d_v]
-    if kept is None and has_flash(q, visible is not None):
-        return private.flash_backward(d_out, q, k, v, out, lse, causal, _bias(visible), scale, like_cpu(q))
-    weights = _scores(q, k, causal, visible, scale).sub_(lse[..., None]).exp_()
-    d_weights = (d_out @ _for_each_head(v, q).mT).float()
-    if kept is not None:
-        d_weights *= kept
-    d_scores = d_weights.sub_((d_out.float() * out).sum(-1, keepdim=True)).mul_(weights).mul_(scale).to(q.dtype)
-    d_k, d_v = d_scores.mT @ q, (weights if kept is None else weights.mul_(kept)).to(q.dtype).mT @ d_out
-    return [d_scores @ _for_each_head(k, q), *(grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in (d_k, d_v))]
+    inputs = _fitted(kernel, q, k, v)
+    # The kernels take the output and its gradient to lie as they themselves write an output.
+    d_out, out = (_dense(_at_width(each, inputs[2].shape[3])) for each in (d_out, out))
+    tensors = d_out, *inputs, out, lse
+    match kernel:
+        case "flash":
+            grads = private.flash_attention_backward(tensors, *mask[:4], scale)
+        case "cudnn":
+            grads = private.cudnn_attention_backward(tensors, mask.causal, scale)
+        case "efficient":
+            grads = private.efficient_attention_backward(tensors, mask.causal, scale)
+        case _:
+            grads = private.cpu_attention_backward(tensors, mask.causal, None, scale)
+    return [_summed_as(grad[..., : each.shape[3]], each) for grad, each in zip(grads, (q, k, v), strict=True)]
 
 
 def merge_tile(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> None:
@@ -92,24 +84,102 @@ def merge_tile(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> 
     lse.copy_(merged)
 
 
-def _is_plain(q: Tensor, mask: Mask) -> bool:
-    in_fp32 = q.dtype == torch.float32 or is_emulated(q)
-    return like_cpu(q) and in_fp32 and mask.visible is None and mask.kept is None
-
-
-def _by_position(x: Tensor) -> Tensor:
+def by_position(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """Room for such a tensor, with a position's heads side by side, as the projections want them."""
-    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+    sequences, heads, positions, _ = like.shape
+    return like.new_empty(sequences, positions, heads, width, dtype=dtype).transpose(1, 2)
 
 
-# PyTorch's CPU kernel skips hidden keys only by blocks of 512, and is slow on narrow heads.
-@fused("out", "lse", compiles=False)
-def _attend(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> None:
-    for room, result in zip((out, lse), private.flash_forward(q, k, v, causal, None, scale), strict=True):
-        room.copy_(result)
+def _kernel_for(kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> str:
+    if kernel == "cudnn" and k.shape[2] == 1:  # which it refuses
+        return "plain"
+    in_16_bits = kernel == "cpu" and q.element_size() == 2 and not is_emulated(q)
+    usual = not mask.window and mask.edges is None and q.shape[3] == v.shape[3]
+    return "cpu in 16 bits" if in_16_bits and usual else kernel
 
 
-@fused("d_q", "d_k", "d_v", compiles=False)
+def _fitted(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    width, value_width = padded_widths(kernel, q.shape[3], v.shape[3])
+    if kernel == "efficient":
+        k, v = _for_each_head(k, q), _for_each_head(v, q)
+    return _at_width(q, width), _at_width(k, width), _at_width(v, value_width)
+
+
+def _at_width(x: Tensor, width: int) -> Tensor:
+    """Cut, or padded with zeros, which change no product. A row's numbers lie side by side, as the kernels assume."""
+    if x.shape[3] != width:
+        return F.pad(x.transpose(1, 2), (0, width - x.shape[3])).contiguous().transpose(1, 2)
+    return x if x.stride(3) == 1 else _dense(x)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _for_each_head(kv: Tensor, q: Tensor) -> Tensor:
+    return kv if kv.shape[1] == q.shape[1] else kv.repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
+
+
+def _summed_as(grad: Tensor, kv: Tensor) -> Tensor:
+    return grad if grad.shape[1] == kv.shape[1] else grad.unflatten(1, (kv.shape[1], -1)).sum(2)
+
+
+def _plain_backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
+) -> list[Tensor]:
+    weights = _scores(q, k, mask, scale).sub_(lse[..., None]).exp_()
+    d_weights = (d_out @ _for_each_head(v, q).mT).float()
+    if mask.kept is not None:
+        d_weights *= mask.kept
+    d_scores = d_weights.sub_((d_out.float() * out).sum(-1, keepdim=True)).mul_(weights).mul_(scale).to(q.dtype)
+    d_k, d_v = d_scores.mT @ q, (weights if mask.kept is None else weights.mul_(mask.kept)).to(q.dtype).mT @ d_out
+    return [d_scores @ _for_each_head(k, q), _summed_as(d_k, k), _summed_as(d_v, v)]
+
+
+def _scores(q: Tensor, k: Tensor, mask: Mask, scale: float) -> Tensor:
+    scores = (q.float() * scale) @ _for_each_head(k, q).float().mT
+    if not (mask.causal or mask.window):
+        return scores
+    hidden = _hidden(*_seen(q, k, mask.edges, mask.causal, mask.window), range(k.shape[2]))
+    return scores.masked_fill_(hidden, -torch.inf)
+
+
+def _seen(q: Tensor, k: Tensor, edges: Tensor | None, causal: bool, window: int) -> tuple[Tensor, Tensor]:
+    """The first and the last key that each query sees, as [batch, query] or [1, query]."""
+    (sequences, _, queries, _), keys = q.shape, k.shape[2]
+    own = torch.arange(keys - queries, keys, device=q.device)[None]
+    first = (own - (window or keys) + 1).clamp(min=0)
+    if edges is not None:
+        tokens = torch.arange(sequences * queries, dtype=edges.dtype, device=q.device).view(sequences, -1)
+        first = first.maximum(edges[torch.bucketize(tokens, edges, right=True) - 1] - tokens[:, :1])
+    return first, own if causal else torch.full_like(own, keys - 1)
+
+
+def _hidden(first: Tensor, last: Tensor, keys: range) -> Tensor:
+    places = torch.arange(keys.start, keys.stop, device=first.device)
+    return (places < first[:, None, :, None]) | (places > last[:, None, :, None])
+
+
+# PyTorch's CPU kernel skips no key that a mask hides, and is slow on narrow heads.
+@fused("out", "lse")
+def _attend(
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    edges: Tensor | None,
+    causal: bool,
+    window: int,
+    scale: float,
+) -> None:
+    q, k, v = _fitted("flash", q, k, v)
+    for rows, keys, bias in _blocks(q, k, edges, causal, window):
+        found = private.cpu_attention(q[rows], k[keys], v[keys], causal and bias is None, bias, scale)
+        out[rows], lse[rows] = found[0][..., : out.shape[3]], found[1]
+
+
+@fused("d_q", "d_k", "d_v")
 def _attend_backward(
     d_q: Tensor,
     d_k: Tensor,
@@ -120,24 +190,31 @@ def _attend_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
+    edges: Tensor | None,
     causal: bool,
+    window: int,
     scale: float,
 ) -> None:
-    grads = private.flash_backward(d_out, q, k, v, out, lse, causal, None, scale)
-    for room, grad in zip((d_q, d_k, d_v), grads, strict=True):
-        room.copy_(grad)
+    q, k, v = _fitted("flash", q, k, v)
+    d_out, out = _at_width(d_out, v.shape[3]), _at_width(out, v.shape[3])
+    totals = [each.zero_() for each in (d_q, d_k, d_v)]
+    for rows, keys, bias in _blocks(q, k, edges, causal, window):
+        tensors = d_out[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
+        grads = private.cpu_attention_backward(tensors, causal and bias is None, bias, scale)
+        for total, place, grad in zip(totals, (rows, keys, keys), grads, strict=True):
+            total[place] += grad[..., : total.shape[3]]
 
 
-def _bias(visible: Tensor | None) -> Tensor | None:
-    return None if visible is None else torch.where(visible, 0.0, _HIDDEN)
-
-
-def _for_each_head(kv: Tensor, q: Tensor) -> Tensor:
-    return kv.repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
-
-
-def _scores(q: Tensor, k: Tensor, causal: bool, visible: Tensor | None, scale: float) -> Tensor:
-    scores = (q.float() * scale) @ _for_each_head(k, q).float().mT
-    if causal:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-    return scores if visible is None else scores.masked_fill_(~visible, _HIDDEN)
+def _blocks(
+    q: Tensor, k: Tensor, edges: Tensor | None, causal: bool, window: int
+) -> Iterator[tuple[Sequence[slice], Sequence[slice], Tensor | None]]:
+    """Some queries, the keys that any of them sees, and the mask between them."""
+    every = slice(None)
+    if edges is None and not window:
+        yield (every,), (every,), None
+        return
+    first, last = _seen(q, k, edges, causal, window)
+    for rows in (slice(start, start + _BLOCK) for start in range(0, q.shape[2], _BLOCK)):
+        keys = range(int(first[:, rows].min()), int(last[:, rows].max()) + 1)
+        bias = torch.where(_hidden(first[:, rows], last[:, rows], keys), -torch.inf, 0.0)
+        yield (every, every, rows), (every, every, slice(keys.start, keys.stop)), bias

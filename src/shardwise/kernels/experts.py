@@ -31,11 +31,11 @@ def run_experts(
     stack: Mlp,
     recompute: bool,
     watch: Watch | None = None,
-    triton: bool = False,
+    kernel: str = "grouped",
 ) -> Tensor:
-    """For each row, the sum of its experts' outputs, each times its gate."""
+    """For each row, the sum of its experts' outputs, each times its gate. Where it must, `grouped` runs as `loop`."""
     forget = recompute or not torch.is_grad_enabled()
-    out: Tensor = _Experts.apply(rows_NH, gates_NK, assignments, stack, forget, watch, triton)
+    out: Tensor = _Experts.apply(rows_NH, gates_NK, assignments, stack, forget, watch, kernel)
     return out
 
 
@@ -49,7 +49,7 @@ class _Experts(torch.autograd.Function):
         stack: Mlp,
         forget: bool,
         watch: Watch | None,
-        triton: bool,
+        kernel: str,
     ) -> Tensor:
         experts, choices = len(stack.up.weight.data), gates_NK.shape[1]
         order_A = assignments.experts_NK.flatten().argsort(stable=True)[: assignments.total]
@@ -57,7 +57,7 @@ class _Experts(torch.autograd.Function):
         runs = Runs(order_A // choices, gates_NK.flatten()[order_A], ends_E)
         see = (lambda span, out: watch(order_A[span], out)) if watch else None
         kept: list[Tensor | None]
-        if triton:
+        if kernel == "triton":
             from shardwise.kernels.triton_moe.stack import forward
 
             out_NH, *kept = forward(rows_NH, runs, _slots(order_A, len(rows_NH), choices), stack, forget, see)
@@ -65,18 +65,18 @@ class _Experts(torch.autograd.Function):
             out_NH, wide_AU = gathering.forward(rows_NH, runs, stack, forget)
             kept = [wide_AU]
             if see:  # a second pass, since looking must not change how the results are rounded
-                _forward_in_tiles(rows_NH, runs, stack, True, see)
+                _forward_in_tiles(rows_NH, runs, stack, kernel, True, see)
         else:
-            out_NH, kept = _forward_in_tiles(rows_NH, runs, stack, forget, see)
+            out_NH, kept = _forward_in_tiles(rows_NH, runs, stack, kernel, forget, see)
         ctx.save_for_backward(rows_NH, order_A, runs.gate_A, ends_E, *([] if forget else kept))
-        ctx.stack, ctx.choices, ctx.triton = stack, choices, triton
+        ctx.stack, ctx.choices, ctx.kernel = stack, choices, kernel
         return out_NH
 
     @staticmethod
     def backward(ctx: Any, d_out_NH: Tensor) -> tuple[Tensor | None, ...]:
         rows_NH, order_A, gate_A, ends_E, *kept = ctx.saved_tensors
         stack, runs = ctx.stack, Runs(order_A // ctx.choices, gate_A, ends_E)
-        if ctx.triton:
+        if ctx.kernel == "triton":
             from shardwise.kernels.triton_moe.stack import backward
 
             slot_NK = _slots(order_A, len(rows_NH), ctx.choices)
@@ -84,7 +84,7 @@ class _Experts(torch.autograd.Function):
         elif kept and gathering.suits(rows_NH, stack) and stack.up.weight.prompt and stack.down.weight.prompt:
             d_rows_NH, d_gate_A = gathering.backward(d_out_NH, rows_NH, kept[0], runs, stack)
         else:
-            d_rows_NH, d_gate_A = _backward_in_tiles(d_out_NH, rows_NH, kept, runs, stack)
+            d_rows_NH, d_gate_A = _backward_in_tiles(d_out_NH, rows_NH, kept, runs, stack, ctx.kernel)
         d_gates = gate_A.new_zeros(len(rows_NH) * ctx.choices).index_copy_(0, order_A, d_gate_A)
         return d_rows_NH, d_gates.view(-1, ctx.choices), None, None, None, None, None
 
@@ -95,19 +95,19 @@ def _slots(order_A: Tensor, rows: int, choices: int) -> Tensor:
     return order_A.new_full([rows * choices], -1).scatter_(0, order_A, place_A).view(rows, choices)
 
 
-def _tiles(rows_NH: Tensor, runs: Runs, stack: Mlp) -> Iterator[tuple[slice, Mlp]]:
+def _tiles(rows_NH: Tensor, runs: Runs, stack: Mlp, kernel: str) -> Iterator[tuple[slice, Mlp]]:
     """Spans of the sorted assignments, each with the MLP that serves it."""
-    if stack.up.bias or not products.groups_well(rows_NH, *stack.down.weight.data.shape[1:]):
+    if kernel == "loop" or stack.up.bias or not products.groups_well(rows_NH, stack.down.weight.data):
         yield from ((span, stack.select(expert=expert)) for expert, span in runs.spans())
     elif len(runs.row_A):
         yield slice(None), stack.select(ends=runs.ends_E.int())
 
 
 def _forward_in_tiles(
-    rows_NH: Tensor, runs: Runs, stack: Mlp, forget: bool, see: Callable[[slice, Tensor], None] | None
+    rows_NH: Tensor, runs: Runs, stack: Mlp, kernel: str, forget: bool, see: Callable[[slice, Tensor], None] | None
 ) -> tuple[Tensor, list[Tensor | None]]:
     out_NH, kept = torch.zeros_like(rows_NH), []
-    for span, mlp in _tiles(rows_NH, runs, stack):
+    for span, mlp in _tiles(rows_NH, runs, stack, kernel):
         rows = runs.row_A[span]
         out, wide = mlp.forward(pick(rows_NH, rows), runs.gate_A[span])
         out_NH = _add_tile(out_NH, rows, out, mlp)
@@ -118,11 +118,11 @@ def _forward_in_tiles(
 
 
 def _backward_in_tiles(
-    d_out_NH: Tensor, rows_NH: Tensor, kept: list[Tensor], runs: Runs, stack: Mlp
+    d_out_NH: Tensor, rows_NH: Tensor, kept: list[Tensor], runs: Runs, stack: Mlp, kernel: str
 ) -> tuple[Tensor, Tensor]:
     """`kept` has the wide activations of each tile, or those of all in one tensor, or none."""
     d_rows_NH, d_gate_A = torch.zeros_like(rows_NH), torch.empty_like(runs.gate_A)
-    for number, (span, mlp) in enumerate(_tiles(rows_NH, runs, stack)):
+    for number, (span, mlp) in enumerate(_tiles(rows_NH, runs, stack, kernel)):
         rows, wide = runs.row_A[span], kept[0][span] if len(kept) == 1 else kept[number] if kept else None
         d_x, d_gate_A[span] = mlp.backward(pick(d_out_NH, rows), pick(rows_NH, rows), wide, runs.gate_A[span])  # type: ignore[assignment]
         d_rows_NH = _add_tile(d_rows_NH, rows, d_x, mlp)

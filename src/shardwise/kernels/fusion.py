@@ -19,20 +19,23 @@ from typing import Any, ParamSpec
 
 import torch
 
+from shardwise.config.kernels import POINTWISE, Kernels
 from shardwise.kernels import native, private
 
 P = ParamSpec("P")
 DEFINITIONS: dict[str, Callable[..., None]] = {}
+JOBS: dict[str, str] = {}
+UNFUSED: set[str] = set()  # the jobs that this process's GPU runs as they are written
 _operators = torch.library.Library("shardwise", "DEF")
 _copies = count()
 
 
-def fused(*written: str, compiles: bool = True) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """`written` names the parameters that it changes. Without `compiles`, it is one kernel on a GPU as it stands."""
+def fused(*written: str, job: str = "") -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """`written` names the parameters that it changes. A GPU compiles it only as part of a `job` of the kernel check."""
 
     def register(plain: Callable[P, None]) -> Callable[P, None]:
         name = plain.__name__.lstrip("_")
-        DEFINITIONS[name] = plain
+        DEFINITIONS[name], JOBS[name] = plain, job
 
         def on_cpu(*arguments: Any) -> None:
             if not native.run(name, arguments):
@@ -40,7 +43,7 @@ def fused(*written: str, compiles: bool = True) -> Callable[[Callable[P, None]],
 
         _operators.define(name + torch.library.infer_schema(plain, mutates_args=written))
         _operators.impl(name, on_cpu, "CPU")
-        _operators.impl(name, Compiled(plain) if compiles else plain, "CUDA")
+        _operators.impl(name, Compiled(plain, job) if job else plain, "CUDA")
         _operators.impl(name, lambda *arguments: None, "Meta")
         operator: Callable[P, None] = getattr(torch.ops.shardwise, name).default
         return operator
@@ -56,8 +59,8 @@ class Compiled:
     own, in which only the count of rows can change.
     """
 
-    def __init__(self, plain: Callable[..., None]) -> None:
-        self._plain = plain
+    def __init__(self, plain: Callable[..., None], job: str = "") -> None:
+        self._plain, self._job = plain, job
         self._variants: dict[Hashable, Callable[..., None]] = {}
         self._failed = False
 
@@ -65,7 +68,7 @@ class Compiled:
         # The compiler would make another kernel for each tensor that is, or is not, part of a graph.
         arguments = tuple(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments)
         with torch.no_grad():
-            if self._failed or _gpu_trouble() or not arguments[0].numel():
+            if self._failed or self._job in UNFUSED or _gpu_trouble() or not arguments[0].numel():
                 return self._plain(*arguments)
             key = tuple(map(_fixed_part, arguments))
             if key not in self._variants:
@@ -88,6 +91,11 @@ def _copy_of(function: Callable[..., None]) -> Callable[..., None]:
     """The compiler knows a function by its code, and what has changed in it by its name."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
     return FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+def use_kernels(kernels: Kernels) -> None:
+    UNFUSED.clear()
+    UNFUSED.update(job for job in POINTWISE if kernels.get(job) == "plain")
 
 
 def trouble(device: torch.device) -> str:

@@ -43,7 +43,7 @@ def _busiest(runs: Runs) -> int:
     return max((span.stop - span.start for _, span in runs.spans()), default=0)
 
 
-@fused("out_NH", "wide_AU", "inner_MI", compiles=False)
+@fused("out_NH", "wide_AU", "inner_MI")
 def _stack_forward(
     out_NH: Tensor,
     wide_AU: Tensor,
@@ -66,7 +66,7 @@ def _stack_forward(
         out_NH.index_add_(0, rows, inner @ down_EHI[expert].mT)
 
 
-@fused("d_x_NH", "d_gate_A", "d_up_EUH", "d_down_EHI", "d_wide_MU", "inner_MI", compiles=False)
+@fused("d_x_NH", "d_gate_A", "d_up_EUH", "d_down_EHI", "d_wide_MU", "inner_MI")
 def _stack_backward(
     d_x_NH: Tensor,
     d_gate_A: Tensor,

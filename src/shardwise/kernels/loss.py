@@ -44,12 +44,12 @@ def head_loss(
     return total, d_x_NH
 
 
-@fused("lse_C")
+@fused("lse_C", job="loss")
 def _log_sum_exp(lse_C: Tensor, logits_CV: Tensor) -> None:
     lse_C.copy_(logits_CV.float().logsumexp(1))
 
 
-@fused("logits_CV")
+@fused("logits_CV", job="loss")
 def _logits_backward(logits_CV: Tensor, lse_C: Tensor, target_C: Tensor, weight_C: Tensor) -> None:
     """Puts their gradient in the logits' place. A target may lie outside them."""
     shares_CV = (logits_CV - lse_C[:, None]).exp()

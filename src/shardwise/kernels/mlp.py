@@ -52,14 +52,14 @@ class Mlp(NamedTuple):
         return self.up.backward(d_wide_AU), d_scale_A
 
 
-@fused("inner_AI")
+@fused("inner_AI", job="activation")
 def activate(inner_AI: Tensor, wide_AU: Tensor, scale_A: Tensor | None, kind: int, limit: float) -> None:
     gate_AI, up_AI = _halves(wide_AU.float(), kind, limit)
     value_AI = _opened(gate_AI, kind)[0] * up_AI
     inner_AI.copy_(value_AI if scale_A is None else value_AI * scale_A[:, None])
 
 
-@fused("d_wide_AU", "d_scale_A", "inner_AI")
+@fused("d_wide_AU", "d_scale_A", "inner_AI", job="activation")
 def activate_backward(
     d_wide_AU: Tensor,
     d_scale_A: Tensor | None,

@@ -17,7 +17,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from filelock import FileLock
@@ -87,11 +87,10 @@ def run(name: str, arguments: Sequence[Tensor | float | None]) -> bool:
 
 @cache
 def _kernel(name: str) -> Callable[[bytes, bytes], bool] | None:
-    if not (code := library().code):
+    if not (kernel := getattr(library().code, f"shardwise_{name}", None)):
         return None
-    kernel = code[f"shardwise_{name}"]
     kernel.restype = ctypes.c_bool
-    return kernel
+    return cast(Callable[[bytes, bytes], bool], kernel)
 
 
 def _built(command: list[str], folder: Path) -> ctypes.CDLL:

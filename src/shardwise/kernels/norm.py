@@ -55,7 +55,7 @@ class _Normalise(torch.autograd.Function):
         return d_x, None
 
 
-@fused("out_RW", "scale_R")
+@fused("out_RW", "scale_R", job="norm")
 def _normalise(
     out_RW: Tensor,
     scale_R: Tensor,
@@ -72,7 +72,7 @@ def _normalise(
     out_RW.copy_(weighted_RW if bias_W is None else weighted_RW + bias_W)
 
 
-@fused("d_x_RW", "d_weight_W", "d_bias_W")
+@fused("d_x_RW", "d_weight_W", "d_bias_W", job="norm")
 def _normalise_backward(
     d_x_RW: Tensor,
     d_weight_W: Tensor,

@@ -1,11 +1,14 @@
 """Every private PyTorch name that shardwise uses, so that a new release can break only this file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.attention
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from shardwise.config.tiles import twice_the_scores
 
 _aten = torch.ops.aten
 READS_ONE_VALUE = _aten._local_scalar_dense.default
@@ -21,77 +24,120 @@ def written_by(operator: Any) -> list[tuple[int, str]]:
     return [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-def flops_of(operator: Any, arguments: Sequence[Any]) -> int:
+def flops_of(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None) -> int:
     """Of matrix products. Causal attention counts as half the square, and its backward as five products to two."""
     name = operator.overloadpacket.__name__.strip("_")
     if name in ("mm", "bmm", "grouped_mm", "addmm", "baddbmm", "multiply"):
         a, b = arguments[:2] if name in ("mm", "bmm", "grouped_mm") else arguments[1:3]
         return int(2 * a.numel() * b.shape[-1])
-    if not name.startswith(("scaled_dot_product", "attend", "stack_")):
+    if not name.startswith(("scaled_dot_product", "flash_attention", "attend", "stack_")):
         return 0
-    named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False))
+    named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | {
+        **(keywords or {})
+    }
     backward = name.endswith("backward")
     if name.startswith("stack_"):
         weights = sum(named[each].shape[1:].numel() for each in ("up_EUH", "down_EHI"))
         return int((4 if backward else 2) * len(named["row_A"]) * weights)
-    q, k = (named["q"], named["k"]) if "q" in named else (named["query"], named["key"])
-    causal = named.get("causal") or named.get("is_causal")
-    return int((5 if backward else 2) * q.numel() * k.shape[2] * (1 if causal else 2))
+    q, k, v = (named[each] for each in ("qkv" if "q" in named else ("query", "key", "value")))
+    window, edges = named.get("window", 0), named.get("edges")
+    if name.startswith("flash_attention"):
+        left, edges = named.get("window_size_left"), named["cum_seq_q"]
+        q, k, window = q.transpose(-3, -2), k.transpose(-3, -2), 0 if left is None else left + 1
+    causal, documents = bool(named.get("causal") or named.get("is_causal")), [] if edges is None else edges.tolist()
+    scores = q.shape[-3] * twice_the_scores(len(q), q.shape[-2], k.shape[-2], causal, window, documents)
+    return int(scores * (3 * q.shape[-1] + 2 * v.shape[-1] if backward else q.shape[-1] + v.shape[-1]))
 
 
 def cpu_has_fast_bf16() -> bool:
     return bool(torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
 
 
-def _with_rows(x: Tensor) -> Tensor:
-    """The flash kernels take a row's numbers to lie side by side, and the CPU's does not check."""
-    return x if x.stride(-1) == 1 else x.contiguous()
+def cpu_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, bias: Tensor | None, scale: float) -> list[Tensor]:
+    """Like the others below, it gives the output and, unlike the public function, the log-sum-exp."""
+    return list(_aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale))
 
 
-def flash_forward(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, bias: Tensor | None, scale: float, cpu: bool = False
+def cpu_attention_backward(tensors: Sequence[Tensor], causal: bool, bias: Tensor | None, scale: float) -> list[Tensor]:
+    """`tensors` are the output's gradient, q, k, v, the output and the log-sum-exp."""
+    backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return list(backward(*tensors, 0.0, causal, attn_mask=bias, scale=scale))
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int, edges: Tensor | None, longest: int, scale: float
 ) -> list[Tensor]:
-    """The output and, unlike the public function, the log-sum-exp. Only the CPU kernel takes a bias.
-
-    `cpu` asks for that kernel on `meta`.
-    """
-    q, k, v = map(_with_rows, (q, k, v))
-    if cpu or q.is_cpu:
-        return list(
-            _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
-        )
-    return list(_aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2])
+    """FlashAttention-2. With the `edges` of documents, of which the `longest` is known, its variable-length form."""
+    lengths, options = _flash_options(q, k, window, edges, longest, scale)
+    by_token = (_by_token(each, edges) for each in (q, k, v))
+    out, lse, *_ = _aten._flash_attention_forward(*by_token, *lengths, 0.0, causal, False, **options)
+    return [_by_head(out, q), lse if edges is None else lse.unflatten(1, (len(q), -1)).transpose(0, 1)]
 
 
-def flash_backward(
-    d_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    causal: bool,
-    bias: Tensor | None,
-    scale: float,
-    cpu: bool = False,
+def flash_attention_backward(
+    tensors: Sequence[Tensor], causal: bool, window: int, edges: Tensor | None, longest: int, scale: float
 ) -> list[Tensor]:
-    q, k, v, out = map(_with_rows, (q, k, v, out))
-    if cpu or q.is_cpu:
-        backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return list(backward(d_out, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale))
-    random_state = (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))  # unread without dropout
-    ragged = (None, None, q.shape[2], k.shape[2])
-    backward = _aten._scaled_dot_product_flash_attention_backward
-    return list(backward(d_out, q, k, v, out, lse.contiguous(), *ragged, 0.0, causal, *random_state, scale=scale))
+    _, q, k, _, _, lse = tensors
+    lengths, options = _flash_options(q, k, window, edges, longest, scale)
+    lse = (lse if edges is None else lse.transpose(0, 1).flatten(1)).contiguous()
+    random_state = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)  # unread without dropout
+    by_token = (_by_token(each, edges) for each in tensors[:5])
+    grads = _aten._flash_attention_backward(*by_token, lse, *lengths, 0.0, causal, *random_state, **options)
+    return [_by_head(grad, q) for grad in grads]
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, flash: bool) -> Tensor:
-    """Causal attention under autograd, by the GPU's flash kernel or by its memory-efficient one."""
-    if flash:
-        out: Tensor = _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=scale)[0]
-    else:
-        out = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, True, scale=scale)[0]
-    return out
+def _flash_options(
+    q: Tensor, k: Tensor, window: int, edges: Tensor | None, longest: int, scale: float
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    # Told of no sequence longer than 1, it would take a path for decoding, which lays its results out otherwise.
+    lengths = (q.shape[2], k.shape[2]) if edges is None else (max(2, longest),) * 2
+    return (edges, edges, *lengths), {"scale": scale} | ({"window_size_left": window - 1} if window else {})
+
+
+def _by_token(x: Tensor, edges: Tensor | None) -> Tensor:
+    return x.transpose(1, 2) if edges is None else x.transpose(1, 2).flatten(0, 1)
+
+
+def _by_head(x: Tensor, like: Tensor) -> Tensor:
+    return (x if x.ndim == 4 else x.unflatten(0, (len(like), -1))).transpose(1, 2)
+
+
+def pytorch_prefers_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """It knows which releases of cuDNN are sound, and at which sizes."""
+    choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=k.shape[1] != q.shape[1])
+    return bool(choice == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION))
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> list[Tensor]:
+    out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+    return [out, lse.view(q.shape[:3])]
+
+
+def cudnn_attention_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> list[Tensor]:
+    _, q, k, _, _, lse = tensors
+    seed, lengths = q.new_empty((), dtype=torch.int64), (None, None, q.shape[2], k.shape[2])
+    backward = _aten._scaled_dot_product_cudnn_attention_backward
+    return list(
+        backward(*tensors[:5], lse.contiguous()[..., None], seed, seed, None, *lengths, 0.0, causal, scale=scale)
+    )
+
+
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> list[Tensor]:
+    """The memory-efficient kernel. It wants a key for each head."""
+    out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+    return [out, lse[..., : q.shape[2]]]
+
+
+def efficient_attention_backward(tensors: Sequence[Tensor], causal: bool, scale: float) -> list[Tensor]:
+    d_out, q, k, v, out, lse = tensors
+    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
+    seed, wanted = q.new_empty((), dtype=torch.int64), [True, True, True, False]
+    backward = _aten._scaled_dot_product_efficient_attention_backward
+    return list(backward(d_out, q, k, v, None, out, lse, seed, seed, 0.0, wanted, causal, scale=scale)[:3])
+
+
+def set_allocator(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def run_backward(roots: Sequence[Any], grads: Sequence[Tensor]) -> None:

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.config.abilities import ALIGNED_BYTES
 from shardwise.kernels import native
-from shardwise.kernels.device import has_grouped_products, is_ampere_or_later, is_emulated
+from shardwise.kernels.device import abilities, is_ampere_or_later, is_emulated
 from shardwise.kernels.fusion import fused
 
 _OWN_SIDE = 32  # with fewer rows or columns, packing the operands costs more than our own product gains
@@ -20,7 +19,7 @@ def mkl_is_slow() -> bool:
     return "AuthenticAMD" in native.processor() and "avx2" in native.processor()
 
 
-@fused("total", compiles=False)
+@fused("total")
 def _multiply(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     total.addmm_(a, b, beta=add)
 
@@ -43,17 +42,25 @@ def product(a: Tensor, b: Tensor, ends: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False, ends: Tensor | None = None) -> None:
     """Adds `a @ b` to `total` in place, in `total`'s type; with `overwrite`, `total` is not read."""
-    if ends is None and total.dtype == a.dtype == b.dtype and not is_emulated(a):
+    if ends is not None:
+        _accumulate(total, product(a, b, ends), ends, not overwrite)
+    elif total.dtype == a.dtype == b.dtype and not is_emulated(a):
         _into(total, a, b, not overwrite)
-    elif ends is None and total.dtype == torch.float32 and is_emulated(a):
+    elif total.dtype == torch.float32 and is_emulated(a):
         _into(total, a.float(), b.float(), not overwrite)
-    elif ends is None and total.dtype == torch.float32 and a.dtype == b.dtype and is_ampere_or_later(a.device):
+    elif total.dtype == torch.float32 and a.dtype == b.dtype and is_ampere_or_later(a.device):
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(not overwrite), out=total)
     else:
-        (total.copy_ if overwrite else total.add_)(product(a, b, ends))
+        (total.copy_ if overwrite else total.add_)(product(a, b))
 
 
-def groups_well(x: Tensor, *widths: int) -> bool:
-    """Whether all experts should run as one grouped product. On a CPU, one at a time keeps the rows in cache."""
-    aligned = all(width * x.element_size() % ALIGNED_BYTES == 0 for width in widths)
-    return aligned and x.dtype == torch.bfloat16 and has_grouped_products(x.device)
+@fused("total", job="accumulate")
+def _accumulate(total: Tensor, products: Tensor, ends: Tensor, add: bool) -> None:
+    """A grouped product need not write the result of a group that has no rows."""
+    busy = ends > F.pad(ends[:-1], (1, 0))
+    (total.add_ if add else total.copy_)(torch.where(busy[:, None, None], products, 0))
+
+
+def groups_well(x: Tensor, stack: Tensor) -> bool:
+    """Whether all experts can run as one grouped product. On a CPU, one at a time keeps the rows in cache."""
+    return x.dtype == torch.bfloat16 and abilities(x.device).groups(*stack.shape)

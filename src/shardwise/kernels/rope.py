@@ -48,6 +48,10 @@ class Rotation(NamedTuple):
         first = model.head_dim - model.rope_width if model.kv_rank else 0
         return cls(cos.to(dtype), sin.to(dtype), first, rope.interleaved)
 
+    def select(self, positions: Tensor) -> "Rotation":
+        """Of a table for the positions from 0."""
+        return self._replace(cos=self.cos[positions], sin=self.sin[positions])
+
     def __call__(self, x: Tensor) -> Tensor:
         out: Tensor = _Rotate.apply(x, self)
         return out
@@ -71,7 +75,7 @@ class _Rotate(torch.autograd.Function):
         return ctx.rotation.turn(d_out, -1.0), None
 
 
-@fused("out")
+@fused("out", job="rope")
 def _rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, first: int, interleaved: bool, sign: float) -> None:
     before, part, after = x.float().tensor_split([first, first + cos.shape[3]], 3)
     pairs = part.unflatten(3, (-1, 2)).flip(4) if interleaved else part.unflatten(3, (2, -1)).flip(3)

@@ -41,12 +41,12 @@ def pick(table_NH: Tensor, row_A: Tensor) -> Tensor:
     return out_AH
 
 
-@fused("out_AH", compiles=False)
+@fused("out_AH")
 def _pick_rows(out_AH: Tensor, table_NH: Tensor, row_A: Tensor) -> None:
     torch.index_select(table_NH, 0, row_A, out=out_AH)
 
 
-@fused("table_NH", compiles=False)
+@fused("table_NH")
 def add_rows(table_NH: Tensor, row_A: Tensor, values_AH: Tensor) -> None:
     table_NH.index_add_(0, row_A, values_AH)
 

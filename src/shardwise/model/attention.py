@@ -5,16 +5,16 @@ T: tokens of this rank, N: tokens of its tensor group, H: hidden width. In atten
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.kernels.noise import key_of
 from shardwise.model.batch import MicroBatch
 from shardwise.model.linear import column_linears, gather_tokens, linear, row_linear
 from shardwise.model.part import Part
-from shardwise.model.ring import Dropout, Ring
+from shardwise.model.ring import Dropout, Ring, plan_stops
 
 LATENT_EPS = 1e-6  # DeepSeek's latent norms do not follow the model's setting
 
@@ -29,13 +29,8 @@ def attend(part: Part, layer: int, batch: MicroBatch, hidden_TH: Tensor) -> tupl
     if not model.learned_positions:
         rotate = part.rotation(batch)
         q, k = rotate(q), rotate(k)
-    # Flash attention wants one width, and zeros change no product.
-    widest = max(model.head_dim, model.value_width)
-    q, k, v = (F.pad(each, (0, widest - each.shape[3])) if each.shape[3] < widest else each for each in (q, k, v))
     ring, by_head = _ring(part, layer, batch), [each.transpose(1, 2) for each in (q, k, v)]
     attended = (batch.cache.attend(layer, ring, *by_head) if batch.cache else ring.attend(*by_head)).transpose(1, 2)
-    if model.value_width < widest:
-        attended = attended[..., : model.value_width]
     out = part.matrix(f"{at}.o", part.placement.tp_share(model.hidden))
     return (part.add(hidden_TH, row_linear(attended.flatten(0, 1).flatten(1), out, part.mesh["tp"]), batch, f"{at}.o"),)
 
@@ -64,7 +59,7 @@ def _project(part: Part, at: str, x_TH: Tensor) -> Sequence[Tensor]:
     widths = [model.head_dim - model.rope_width, model.value_width]
     still, v = heads(columns(latent(compressed, "kv"), "kv_up")[0], sum(widths)).split(widths, 3)
     turning = heads(gather_tokens(turning, tp), model.rope_width).expand(*still.shape[:3], -1)
-    return q, torch.cat([still, turning], 3), v
+    return q, torch.cat([still, turning], 3), v.contiguous()  # a view would keep the keys' part alive
 
 
 def _normalised(part: Part, x: Tensor, name: str) -> Tensor:
@@ -83,11 +78,13 @@ def _ring(part: Part, layer: int, batch: MicroBatch) -> Ring:
         maps_Bh = samples[:, None] * model.heads + torch.arange(heads.start, heads.stop, device=part.mesh.device)
         key = key_of(run.seed, batch.step, f"layers.{layer}.attention")
         dropout = Dropout(model.attention_dropout, key, maps_Bh * run.train.seq_len)
-    return Ring(
-        part.mesh["cp"],
-        pieces=lambda index: run.layout.positions(index, run.train.seq_len),
-        window=model.layer(layer).window,
-        scale=model.attention_scale or model.head_dim**-0.5,
-        starts=batch.starts_BS,
-        dropout=dropout,
-    )
+    window, group = model.layer(layer).window, part.mesh["cp"]
+    masked = batch.starts is not None or 0 < window < run.train.seq_len
+    kernel = "plain" if dropout else part.kernels["masked attention" if masked else "attention"]
+    if window not in batch.stops:
+        pieces, starts = (
+            partial(run.layout.positions, seq_len=run.train.seq_len),
+            batch.starts or [[0]] * run.micro_batch,
+        )
+        batch.stops[window] = plan_stops(group, pieces, window, starts, kernel, part.mesh.device)
+    return Ring(group, batch.stops[window], kernel, window, model.attention_scale or model.head_dim**-0.5, dropout)

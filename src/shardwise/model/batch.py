@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from shardwise.config.segments import Kind, Segment
+from shardwise.config.tiles import Starts
 from shardwise.model.cache import KeyCache
 from shardwise.model.dispatch import Route
+from shardwise.model.ring import Stops
 from shardwise.model.tally import Tally
 
 
@@ -25,10 +27,11 @@ class MicroBatch:
     token_weight: Tensor  # one over its real tokens
     tally: Tally
     step: int  # 0 in evaluation
-    starts_BS: Tensor | None = None  # on the host: where each token's document starts, if documents are masked
+    starts: Starts | None = None  # if documents are masked
     places_BS: Tensor | None = None  # the positions that the model is told, where they are not those in the sequence
     cache: KeyCache | None = None  # in generation
     replaying: bool = False  # recomputation: take the same routes, and count nothing again
+    stops: dict[int, Stops] = field(default_factory=dict)  # attention's tiles, by window; all layers share them
     routes: dict[int, Route] = field(default_factory=dict)
     losses: list[Tensor] = field(default_factory=list)  # made by the running block, and seeded in its backward pass
 

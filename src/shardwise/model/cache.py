@@ -6,8 +6,12 @@ Tensors are [sequence, head, position, width].
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise.model.ring import Ring
+
+# cuDNN would build a new graph for each length of the keys.
+_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KeyCache:
@@ -26,4 +30,5 @@ class KeyCache:
         if not self.length:
             return ring.attend(q, k, v)
         keys, values = (kept[:, :, max(0, end - (ring.window or end)) : end] for kept in self._kept[layer])
-        return F.scaled_dot_product_attention(q, keys, values, scale=ring.scale, enable_gqa=True)
+        with sdpa_kernel(_FOR_ANY_LENGTH):
+            return F.scaled_dot_product_attention(q, keys, values, scale=ring.scale, enable_gqa=True)

@@ -40,8 +40,8 @@ def experts(part: Part, layer: int, batch: MicroBatch, rows_NH: Tensor, gates_NK
             batch.tally.add(name, norm_A.new_zeros(held.stop).index_add_(0, expert_A, values_A), layer)
 
     watch = add_output_norms if batch.tally.detailed and not batch.replaying else None
-    triton = batch.training and part.trains_experts_in_triton  # a checkpoint must evaluate on any machine
-    return (run_experts(rows_NH, gates_NK, assignments, stack, part.forgets_wide_activations, watch, triton),)
+    kernel = part.kernels["experts"]
+    return (run_experts(rows_NH, gates_NK, assignments, stack, part.forgets_wide_activations, watch, kernel),)
 
 
 def merge(part: Part, layer: int, batch: MicroBatch, bypass_TH: Tensor, mixed_TH: Tensor) -> tuple[Tensor]:

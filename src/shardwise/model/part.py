@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.mesh import Mesh
+from shardwise.config.kernels import Kernels
 from shardwise.config.parameters import Placement
 from shardwise.config.run import Run
 from shardwise.kernels.mlp import KINDS, Activation, Mlp
 from shardwise.kernels.noise import key_of, uniform
 from shardwise.kernels.norm import Norm
 from shardwise.kernels.rope import Rotation, frequencies
-from shardwise.kernels.triton_moe.needs import check_triton
 from shardwise.kernels.weight import Matrix, Weight
 from shardwise.model.batch import MicroBatch
 
@@ -26,6 +26,7 @@ class Part:
     weights: Mapping[str, Weight]
     buffers: Mapping[str, Tensor]
     dtype: torch.dtype
+    kernels: Kernels
 
     @cached_property
     def placement(self) -> Placement:
@@ -72,18 +73,13 @@ class Part:
         return stream_TH.add(self.dropout(update_TH, model.dropout, batch, name), alpha=model.residual_scale)
 
     def rotation(self, batch: MicroBatch) -> Rotation:
-        return self._usual_rotation if batch.places_BS is None else self._rotation(batch.places_BS)
+        if batch.places_BS is None:
+            return self._usual_rotation
+        return self._rotation(batch.places_BS) if batch.cache else self._every_rotation.select(batch.places_BS)
 
     @property
     def forgets_wide_activations(self) -> bool:
         return self.run.layout.recompute == "selective"
-
-    @cached_property
-    def trains_experts_in_triton(self) -> bool:
-        """A dry run, like the planner, follows the PyTorch kernels."""
-        if wanted := self.run.train.expert_kernels == "triton" and self.mesh.device.type != "meta":
-            check_triton(self.run.train, self.mesh.device)
-        return wanted
 
     def norm(self, name: str) -> Norm:
         return Norm(self.weights[name], self.run.model.norm_eps, self.weights.get(f"{name}.bias"))
@@ -105,6 +101,10 @@ class Part:
     @cached_property
     def _usual_rotation(self) -> Rotation:
         return self._rotation(self.positions)
+
+    @cached_property
+    def _every_rotation(self) -> Rotation:
+        return self._rotation(torch.arange(self.run.train.seq_len, device=self.mesh.device))
 
     def _rotation(self, positions: Tensor) -> Rotation:
         return Rotation.at(positions, self.run.model, self._waves, self.dtype)

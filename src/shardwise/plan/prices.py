@@ -1,5 +1,6 @@
 """`Prices`: the seconds that a kernel or a collective takes in one job, on the links that its group really crosses."""
 
+from shardwise.config.kernels import usual_kernels
 from shardwise.config.layout import GroupName
 from shardwise.config.run import Run
 from shardwise.plan.machine import Machine, along, node_size
@@ -15,6 +16,7 @@ class Prices:
     def __init__(self, run: Run, machine: Machine) -> None:
         self.machine, self.abilities, self._run = machine, machine.abilities, run
         self.precision = machine.precision(run.train.precision)
+        self.kernels = usual_kernels(run, self.abilities, self.precision)
         self.element = 4 if self.precision == "fp32" else 2  # bytes
         self.master_element = 4 if run.train.master_weights == "fp32" else self.element
         self.rates, self.fp32_rates = machine.rates(self.precision), machine.rates("fp32")

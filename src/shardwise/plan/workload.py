@@ -62,7 +62,8 @@ class Workload:
         degrees = layout.tp, layout.cp, self._place % (layout.cp * layout.tp), run.micro_batch, run.train.seq_len
         links = prices.spread("tp"), prices.spread("cp"), prices.spread("sequence")
         settings = run.routing, run.optimizer.freeze, run.data.document_masks, prices.precision, prices.master_element
-        self._sketched = _sketches((run.model, self.machine, degrees, links, settings))
+        kernels = run.planned_document_length, *prices.kernels.items()
+        self._sketched = _sketches((run.model, self.machine, degrees, links, settings, kernels))
         self._kinds = kinds_of(run.model, bool(run.optimizer.freeze))
         self._layers: dict[tuple[int, str], LayerWorks] = {}
         self._gather, self._reduce = cache(self.state.gather), cache(self.state.reduce)
@@ -80,8 +81,9 @@ class Workload:
         """What lies on the device all through a step: its tokens and labels, rotary tables, and the routers' tally."""
         run, model, length = self.run, self.run.model, self.run.train.seq_len // self.run.layout.cp
         tokens, masks = run.train.global_batch // run.layout.dp * length, run.data.document_masks
-        rotates = not (model.learned_positions or masks) and any(0 <= each < model.depth for each in layers)
-        tables = rotates * length * (2 * model.rope_width * self.prices.element + 8) + 16 * run.rank_tokens
+        rotates = not model.learned_positions and any(0 <= each < model.depth for each in layers)
+        rotated = rotates * (run.train.seq_len if masks else length)
+        tables = rotated * (2 * model.rope_width * self.prices.element + 8) + 16 * run.rank_tokens
         return tokens * (16 * model.mtp_layers + 17 + 8 * masks) + tables + 16 * self._kinds.routed
 
     def work(self, action: Action, units: list[str]) -> Work:

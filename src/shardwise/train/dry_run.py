@@ -53,5 +53,7 @@ def dry_run(run: Run, rank: int, on_action: Callable[[int, int], None] = lambda 
         trainer.before_action, trainer.after_action = before, lambda *done: moved.append(dict(+role.bytes))
         count.peak = resting
         ids = np.zeros((len(trainer.rows), run.train.seq_len), dtype=np.int64)
-        trainer.step(1, Samples(ids, ids, np.ones_like(ids, dtype=np.bool_), ids if run.data.document_masks else None))
+        length = run.planned_document_length
+        starts = ids + np.arange(run.train.seq_len) // length * length if run.data.document_masks else None
+        trainer.step(1, Samples(ids, ids, np.ones_like(ids, dtype=np.bool_), starts))
     return Counted(resting, count.peak, count.flops, moved[-1])

@@ -19,7 +19,7 @@ from shardwise.comm.group import Group
 from shardwise.config.computer import physical_memory
 from shardwise.config.run import Precision
 from shardwise.kernels.attention import Mask, tile_backward, tile_forward
-from shardwise.kernels.device import DTYPES, Mark, abilities, peak_flops
+from shardwise.kernels.device import DTYPES, Mark, abilities, is_ampere_or_later, peak_flops
 from shardwise.kernels.mlp import SWIGLU, activate
 from shardwise.kernels.norm import Norm
 from shardwise.kernels.products import add_product, product
@@ -161,10 +161,11 @@ def _time_attention(new: Callable[..., Tensor], keys: int) -> tuple[int, int, in
     """FLOPs, keys, head width and seconds, forward and backward."""
     heads, mask = (4 if keys == 512 else 32), Mask(causal=False)
     q, k, v = (new(1, keys, heads, HEAD_WIDTH).transpose(1, 2) for _ in range(3))
+    kernel = "cpu" if q.is_cpu else "flash" if is_ampere_or_later(q.device) and q.element_size() == 2 else "efficient"
 
     def work() -> None:
-        out, lse = tile_forward(q, k, v, mask, HEAD_WIDTH**-0.5)
-        tile_backward(out, q, k, v, out, lse, mask, HEAD_WIDTH**-0.5)
+        out, lse = tile_forward(q, k, v, mask, HEAD_WIDTH**-0.5, kernel)
+        tile_backward(out, q, k, v, out, lse, mask, HEAD_WIDTH**-0.5, kernel)
 
     return 14 * heads * keys**2 * HEAD_WIDTH, keys, HEAD_WIDTH, _seconds(q.device, work)
 

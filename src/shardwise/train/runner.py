@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -11,12 +12,15 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.pretrained import Pretrained
-from shardwise.comm.mesh import Mesh
+from shardwise.comm.mesh import Mesh, Watching
+from shardwise.config.kernels import Kernels, usual_kernels
 from shardwise.config.parameters import Placement, expert_biases
 from shardwise.config.run import Run
 from shardwise.config.shards import Shard
 from shardwise.data.dataset import UNLABELLED, Samples
-from shardwise.kernels.device import DTYPES, choose_precision, to_device
+from shardwise.kernels.device import DTYPES, abilities, choose_precision, to_device
+from shardwise.kernels.fusion import use_kernels
+from shardwise.kernels.triton_moe.needs import check_triton
 from shardwise.model.balance import first_state
 from shardwise.model.batch import MicroBatch
 from shardwise.model.cache import KeyCache
@@ -48,10 +52,19 @@ def blank(shard: Shard) -> Tensor:
 
 
 class Runner:
-    def __init__(self, run: Run, device: torch.device, source: Source, trains: bool = False) -> None:
+    def __init__(
+        self,
+        run: Run,
+        device: torch.device,
+        source: Source,
+        kernels: Kernels | None = None,
+        watching: Watching = nullcontext,
+        trains: bool = False,
+    ) -> None:
+        """`kernels` are those that the start-up check has chosen."""
         self.run, self.precision = run, choose_precision(run.train, device)
         self._evaluation = lower(run, training=False)
-        self.mesh = mesh = Mesh(run.layout, run.model.kv_heads, self._evaluation, device)
+        self.mesh = mesh = Mesh(run.layout, run.model.kv_heads, self._evaluation, device, watching)
 
         dtype, placement = DTYPES[self.precision], Placement(run.model, run.layout, mesh.rank)
         master_dtype = torch.float32 if trains and run.train.master_weights == "fp32" else dtype
@@ -62,7 +75,8 @@ class Runner:
         self.buffers = first_state(run, device)  # small fp32 vectors that are no weights; alike on all ranks
         for bias in expert_biases(run.model, run.routing).values():
             self.buffers[bias.name].copy_(source(bias))
-        self.part = Part(run, mesh, self.store.weights, self.buffers, dtype)
+        self.part = Part(run, mesh, self.store.weights, self.buffers, dtype, self._kernels(kernels or {}))
+        use_kernels(self.part.kernels)
 
         share = run.train.global_batch // run.layout.dp
         self.rows = range(mesh.coordinates.dp * share, (mesh.coordinates.dp + 1) * share)  # of the global batch
@@ -91,6 +105,15 @@ class Runner:
         self._execute(self._evaluation, Executor(part, self.store, [batch]))
         cache.length += len(tokens)
         return cache.logits
+
+    def _kernels(self, checked: Kernels) -> Kernels:
+        run, device = self.run, self.mesh.device
+        kernels = usual_kernels(run, abilities(device), self.precision) | checked
+        trains = self.store.storage.trains and device.type != "meta"  # a dry run follows the planner's kernels
+        if trains and run.train.expert_kernels == "triton" and "experts" in kernels:
+            check_triton(run.train, device)
+            kernels["experts"] = "triton"
+        return kernels
 
     def _execute(self, program: Program, executor: Executor) -> None:
         for action in program.actions[self.mesh.coordinates.pp]:
@@ -130,8 +153,9 @@ class Runner:
             for i, first in enumerate(self.rows[:: run.micro_batch])
         ]
         if samples.starts is not None:
-            for batch, starts_BS in zip(batches, np.split(samples.starts[:, here], len(batches)), strict=True):
-                batch.starts_BS, batch.places_BS = torch.from_numpy(starts_BS), self._on_device(here - starts_BS)
+            places = self._on_device(here - samples.starts[:, here]).chunk(len(batches))
+            for batch, starts, places_BS in zip(batches, np.split(samples.starts, len(batches)), places, strict=True):
+                batch.starts, batch.places_BS = [np.unique(row).tolist() for row in starts], places_BS
         return batches
 
 

@@ -45,7 +45,7 @@ class Count(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        self.flops += flops_of(operator, args)
+        self.flops += flops_of(operator, args, kwargs)
         for storage in (each.untyped_storage() for each in _tensors(result) if each.device == self._device):
             if id(storage) not in self._known and storage.nbytes() > 8:  # on `meta`, a scalar is made unseen
                 self._known.add(id(storage))

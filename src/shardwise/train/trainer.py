@@ -1,10 +1,13 @@
 """`Trainer`: a `Runner` with gradients and an optimizer, and the step that ties them together."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from shardwise.comm.mesh import Watching
+from shardwise.config.kernels import Kernels
 from shardwise.config.run import Run
 from shardwise.data.dataset import Samples
 from shardwise.model.balance import advance_state
@@ -17,10 +20,17 @@ from shardwise.train.runner import Runner, Source, first_weights
 
 
 class Trainer(Runner):
-    def __init__(self, run: Run, device: torch.device, pretrained: Source | Path | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        device: torch.device,
+        pretrained: Source | Path | None = None,
+        kernels: Kernels | None = None,
+        watching: Watching = nullcontext,
+    ) -> None:
         """Starts from what a source gives, from a Hugging Face folder, or else from fresh weights."""
         source = pretrained if callable(pretrained) else first_weights(run, pretrained)
-        super().__init__(run, device, source, trains=True)
+        super().__init__(run, device, source, kernels, watching, trains=True)
         self.program = lower(run)
         holds_copy = self.mesh.coordinates.pp in self.program.holders("embed")[1:]
         self.updater = Updater(run, self.store, self.mesh, copies=["embed"] if holds_copy else [])

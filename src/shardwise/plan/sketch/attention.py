@@ -5,7 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shardwise.config.abilities import TILE
+from shardwise.config.kernels import padded_widths
 from shardwise.config.layout import Layout
+from shardwise.config.tiles import cut, tiles
 from shardwise.plan.ledger import Held, Running
 from shardwise.plan.sketch.graph import Value
 from shardwise.plan.sketch.pen import Pen
@@ -13,11 +15,12 @@ from shardwise.plan.sketch.pen import Pen
 WITHOUT_FLASH = 2.0  # how much slower the memory-efficient kernel is taken to be
 
 
-class Tile(NamedTuple):
+class TileSize(NamedTuple):
+    sequences: int
     queries: int
     keys: int
-    causal: bool = False
-    masked: bool = False
+    causal: bool
+    scores: int  # twice those of one head that are not hidden
 
 
 def attend(pen: Pen, layer: int, hidden: Value) -> list[Value]:
@@ -33,12 +36,7 @@ def attend(pen: Pen, layer: int, hidden: Value) -> list[Value]:
     if not model.learned_positions:
         tables = pen.ledger.hold(2 * pen.tokens * model.rope_width * pen.element * pen.run.data.document_masks)
         q, k = (pen.pointwise(each, saves=[tables]) for each in (q, k))
-    widest = max(model.head_dim, model.value_width)
-    padded = [pen.tokens * count * widest * pen.element for count in (heads, kv_heads, kv_heads)]
-    q, k, v = (pen.pointwise(x, size) if x.edge.size < size else x for x, size in zip((q, k, v), padded, strict=True))
-    attended = _Attention(pen, heads, kv_heads, widest, model.layer(layer).window)(q, k, v)
-    if model.value_width < widest:
-        attended = pen.pointwise(attended, pen.tokens * heads * model.value_width * pen.element)
+    attended = _Attention(pen, heads, kv_heads, model.layer(layer).window)(q, k, v)
     return [pen.add(hidden, pen.scattered(pen.linear(attended, "o", pen.tokens)))]
 
 
@@ -59,72 +57,90 @@ def _project(pen: Pen, x: Value) -> list[Value]:
         ledger.stream(2 * both_size, kernels=4)
         return [ledger.hold(both_size)]
 
-    ledger.stream(2 * found[0].edge.size)
-    k, v = pen.graph.apply([both], [ledger.hold(found[0].edge.size), both.held], pullback)
-    v.edge.size = pen.tokens * model.heads // pen.tp * model.value_width * pen.element  # a view
+    values_size = pen.tokens * model.heads // pen.tp * model.value_width * pen.element
+    ledger.stream(2 * (found[0].edge.size + values_size), kernels=2)
+    k, v = pen.graph.apply([both], [ledger.hold(found[0].edge.size), ledger.hold(values_size)], pullback)
     return [found[0], k, v]
 
 
 class _Attention:
-    def __init__(self, pen: Pen, heads: int, kv_heads: int, width: int, window: int) -> None:
-        run = pen.run
-        self.pen, self.ledger, self.width, self.window = pen, pen.ledger, width, window
-        self.maps, self.length = run.micro_batch * heads, run.train.seq_len // run.layout.cp
-        self.q_count, self.kv_count = (pen.tokens * each * width for each in (heads, kv_heads))
-        self.dropout, self.cp = run.model.attention_dropout > 0, run.layout.cp
-        self.flash = self.ledger.abilities.has_flash(width, pen.element, masked=False)
+    def __init__(self, pen: Pen, heads: int, kv_heads: int, window: int) -> None:
+        run, model = pen.run, pen.run.model
+        self.pen, self.ledger, self.heads, self.kv_heads, self.window = pen, pen.ledger, heads, kv_heads, window
+        self.widths, self.dropout, self.cp = (
+            (model.head_dim, model.value_width),
+            model.attention_dropout > 0,
+            run.layout.cp,
+        )
+        job = "masked attention" if run.data.document_masks or 0 < window < run.train.seq_len else "attention"
+        self.kernel = "plain" if self.dropout else pen.ledger.prices.kernels[job]
+        self.counts = self._counts(pen.tokens, pen.tokens, kv_heads, self.widths)
 
     def __call__(self, q: Value, k: Value, v: Value) -> Value:
-        pen, ledger = self.pen, self.ledger
-        tiled = self.cp > 1 or 0 < self.window < self.length or self.dropout or pen.run.data.document_masks
-        if not (tiled or self.flash or self.kv_count == self.q_count):
-            k, v = (pen.pointwise(each, self.q_count * pen.element) for each in (k, v))
-            self.kv_count = self.q_count
-        sizes = [count * pen.element for count in (self.q_count, self.kv_count, self.kv_count)]
-        whole = Tile(self.length, self.length, causal=True)
-        if tiled:
-            self._ring(backward=False)
-        else:
-            self._fused(whole, 1, backward=False)
-        out = ledger.hold(sizes[0])
-        saves = q.held, k.held, v.held, out, ledger.hold(4 * self.maps * self.length)
+        ledger, sizes = self.ledger, [count * self.pen.element for count in self.counts]
+        whole = next(iter(self._tiles(0))) if self.cp == 1 and self.kernel != "plain" else None
+        self._fused(whole, 1, backward=False) if whole else self._ring(backward=False)
+        out = ledger.hold(sizes[3])
+        saves = q.held, k.held, v.held, out, ledger.hold(4 * self.heads * self.pen.tokens)
 
         def pullback(d_out: Held, saved: object = saves) -> list[Held]:
-            if tiled:
-                self._ring(backward=True)
-            else:
-                self._fused(whole, 1, backward=True)
-            return [ledger.hold(size) for size in sizes]
+            self._fused(whole, 1, backward=True) if whole else self._ring(backward=True)
+            return [ledger.hold(size) for size in sizes[:3]]
 
-        return pen.graph.apply([q, k, v], [out], pullback)[0]
+        return self.pen.graph.apply([q, k, v], [out], pullback)[0]
 
-    def _fused(self, tile: Tile, count: int, backward: bool) -> None:
-        ledger, products = self.ledger, 5 if backward else 2  # backward computes the scores again
-        each_pair = count * products * 2 * self.maps * self.width
-        flops = each_pair * tile.queries * tile.keys // (2 if tile.causal else 1)
-        ledger.attention(flops, tile.keys, self.width, 1 if self.flash else WITHOUT_FLASH)
+    def _counts(self, queries: int, keys: int, kv_heads: int, widths: tuple[int, int]) -> list[int]:
+        """The elements of q, k, v and the output."""
+        rows = queries * self.heads, keys * kv_heads
+        return [rows[0] * widths[0], rows[1] * widths[0], rows[1] * widths[1], rows[0] * widths[1]]
 
-    def _unfused(self, tile: Tile, count: int, backward: bool, results: int) -> int:
-        """Gives the most bytes that one tile needs, with its `results`."""
-        ledger, scores, element = self.ledger, self.maps * tile.queries * tile.keys, self.pen.element
-        products = 5 if backward else 2
-        for rates, share in ((ledger.prices.fp32_rates, 1), (ledger.prices.rates, products - 1)):
-            each = rates.product_time(tile.queries, tile.keys, self.width, scores * 4, self.maps)
-            ledger.spend(count * share * each, count * share, flops=count * share * 2 * scores * self.width)
+    def _results(self, tile: TileSize, backward: bool) -> int:
+        counts = self._counts(tile.sequences * tile.queries, tile.sequences * tile.keys, self.kv_heads, self.widths)
+        return sum(counts[:3]) if backward else counts[3]
+
+    def _fused(self, tile: TileSize, count: int, backward: bool) -> None:
+        ledger, element, rows = (
+            self.ledger,
+            self.pen.element,
+            (tile.sequences * tile.queries, tile.sequences * tile.keys),
+        )
+        width, value_width = widths = padded_widths(self.kernel, *self.widths)
+        flops = self.heads * tile.scores * (3 * width + 2 * value_width if backward else width + value_width)
+        keys = tile.scores // rows[0] if tile.causal else tile.keys
+        ledger.attention(count * flops, keys, max(widths), WITHOUT_FLASH if self.kernel == "efficient" else 1)
+        given = self._counts(*rows, self.kv_heads, self.widths)
+        fitted = self._counts(*rows, self.heads if self.kernel == "efficient" else self.kv_heads, widths)
+        # What is padded or repeated for the kernel is copied on the way in, and cut or summed on the way out.
+        q, k, v, out = (size * (size != own) for size, own in zip(fitted, given, strict=True))
+        if copies := q + k + v + out * (1 + backward):
+            ledger.stream(count * 2 * copies * element, count * 3)
+        summed = (given[1] + given[2]) * (self.kernel == "efficient" and self.kv_heads < self.heads)
+        ledger.hold((copies + (sum(fitted[:3]) + summed if backward else given[3])) * element)
+
+    def _plain(self, tile: TileSize, count: int, backward: bool) -> None:
+        ledger, maps, element = self.ledger, tile.sequences * self.heads, self.pen.element
+        scores, (width, value_width) = maps * tile.queries * tile.keys, self.widths
+        widths = [width] * 3 + [value_width] * 2 if backward else [width, value_width]
+        for number, inner in enumerate(widths):
+            rates = ledger.prices.rates if number else ledger.prices.fp32_rates
+            each = rates.product_time(tile.queries, tile.keys, inner, scores * 4, maps)
+            ledger.spend(count * each, count, flops=count * 2 * scores * inner)
         ledger.stream(
             count * scores * ((70 if backward else 40) + 110 * self.dropout), count * (12 + 30 * self.dropout)
         )
-        narrowed, by_head = scores * element * (element < 4), self.maps * tile.keys * self.width * element
-        always = scores * (8 + 4 * self.dropout) + narrowed + tile.queries * tile.keys * tile.masked
+        narrowed, results = scores * element * (element < 4), self._results(tile, backward) * element
+        by_head = maps * tile.keys * (width + value_width) // 2 * element * (self.kv_heads < self.heads)
+        always = scores * (8 + 4 * self.dropout) + narrowed
         drawing = 16 * scores * self.dropout  # one tile's noise, beside the last one's mask
-        return max(drawing, always + (max(narrowed + 2 * by_head, 3 * by_head + results) if backward else results))
+        ledger.hold(
+            max(drawing, always + (max(narrowed + 2 * by_head, 3 * by_head + results) if backward else results))
+        )
 
     def _ring(self, backward: bool) -> None:
-        pen, ledger, run, travels = self.pen, self.ledger, self.pen.run, self.cp > 1
-        plain = not (self.window or self.dropout or run.data.document_masks)
-        side = self.length if plain and self.flash else TILE
-        keys_size, d_keys_size = 2 * self.kv_count * pen.element, 8 * self.kv_count * backward
-        alive: dict[str, object] = {"total": ledger.hold(4 * self.q_count)}  # by the names in the real loop
+        ledger, element, travels = self.ledger, self.pen.element, self.cp > 1
+        total, visiting = self.counts[0 if backward else 3], self.counts[1] + self.counts[2]
+        keys_size, d_keys_size = visiting * element, 4 * visiting * backward
+        alive: dict[str, object] = {"total": ledger.hold(4 * total)}  # by the names in the real loop
         returning = Running("context", 0, 0)
         for stop in range(self.cp):
             size = keys_size * (stop + 1 < self.cp)
@@ -132,44 +148,39 @@ class _Attention:
             visitors = ledger.hold(size)
             alive["arriving"] = ledger.hold(size * (stop == 0))  # the first keys are copied to be sent
             alive["d_visitors"] = ledger.hold(d_keys_size)
-            for tile, count in _tiles(run.layout, pen.cp_index, stop, run.train.seq_len, side, self.window).items():
-                results = (self.q_count * tile.queries + 2 * self.kv_count * tile.keys * backward) // self.length
-                meanwhile = results * pen.element
-                if not self.dropout and ledger.abilities.has_flash(self.width, pen.element, tile.masked):
-                    self._fused(tile, count, backward)
-                else:
-                    meanwhile = self._unfused(tile, count, backward, meanwhile)
-                ledger.stream(count * results * (pen.element + (8 if backward else 16)), count * (3 if backward else 8))
-                for _ in range(min(count, 2)):
-                    ledger.hold(meanwhile)
-                    alive["results"] = ledger.hold(results * pen.element)
+            for number, (tile, count) in enumerate(self._tiles(stop).items()):
+                results = self._results(tile, backward)
+                if count > 1 or number:
+                    alive["results"] = ledger.hold(results * element)  # of the tile before
+                (self._plain if self.kernel == "plain" else self._fused)(tile, count, backward)
+                ledger.stream(count * results * (element + (8 if backward else 16)), count * (3 if backward else 8))
+                alive["results"] = ledger.hold(results * element)
             ledger.wait(returning)
             ledger.wait(arriving)
             if backward:
                 returning = ledger.launch("send", "cp", d_keys_size, "context")
                 alive["earlier"] = alive["d_visitors"], ledger.hold(d_keys_size * travels)
-                alive["so_far"] = ledger.hold(d_keys_size // 2 * (stop > 0))
+                alive["so_far"] = ledger.hold(4 * self.counts[2] * (stop > 0))
             alive["visitors"] = visitors if size else alive.get("visitors")
         ledger.wait(returning)
-        narrowed = (self.q_count + 2 * self.kv_count * backward) * pen.element * (pen.element < 4)
+        narrowed = (total + visiting * backward) * element * (element < 4)
         ledger.hold(narrowed)
-        ledger.stream(8 * self.q_count + 3 * narrowed, kernels=4)
+        ledger.stream(8 * total + 3 * narrowed, kernels=4)
+
+    def _tiles(self, stop: int) -> Counter[TileSize]:
+        run = self.pen.run
+        side = TILE if self.kernel == "plain" else run.train.seq_len
+        sizes = run.train.seq_len, run.planned_document_length, run.micro_batch
+        return _tiles(run.layout, self.pen.cp_index, stop, side, self.window, *sizes)
 
 
 @lru_cache(1024)
-def _tiles(layout: Layout, index: int, stop: int, length: int, side: int, window: int) -> Counter[Tile]:
-    """The work on the keys that are here after `stop` steps round the ring. A sample is taken to be one document."""
-
-    def cut(place: int) -> list[range]:
-        pieces = layout.positions(place % layout.cp, length)
-        return [piece[start : start + side] for piece in pieces for start in range(0, len(piece), side)]
-
-    tiles, visitors = Counter[Tile](), cut(index - stop)
-    for queries in cut(index):
-        earliest, latest = (max(0, each - window + 1) if window else 0 for each in (queries[0], queries[-1]))
-        tiles.update(
-            Tile(len(queries), len(keys), queries == keys and keys[0] >= latest, keys[0] < latest)
-            for keys in visitors
-            if keys[0] <= queries[-1] and keys[-1] >= earliest
-        )
-    return tiles
+def _tiles(
+    layout: Layout, index: int, stop: int, side: int, window: int, length: int, document: int, sequences: int
+) -> Counter[TileSize]:
+    """The work on the keys that are here after `stop` steps round the ring."""
+    own, visiting = (cut(layout.positions(place % layout.cp, length), side) for place in (index, index - stop))
+    return Counter(
+        TileSize(sequences, len(each.queries.positions), len(each.keys.positions), each.causal, sequences * each.scores)
+        for each in tiles(own, visiting, window, [range(0, length, document)])
+    )

@@ -5,7 +5,7 @@ T: tokens of this rank, E: experts, K: choices of a token, R: rows that come to 
 
 import math
 
-from shardwise.config.abilities import ALIGNED_BYTES, SMALL_EXPERT
+from shardwise.config.abilities import SMALL_EXPERT
 from shardwise.plan.ledger import Held, Item
 from shardwise.plan.load import Traffic
 from shardwise.plan.sketch.graph import Value
@@ -139,10 +139,8 @@ class Route:
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Rows, and the experts that serve them as one grouped product, or 0 for a plain one."""
-        pen, work = self.pen, self.traffic.work
-        aligned = all(width * pen.element % ALIGNED_BYTES == 0 for width in pen.shape("experts.down"))
-        grouped = aligned and self.ledger.abilities.grouped and self.ledger.prices.precision == "bf16"
-        if grouped and not pen.run.model.mlp_bias:
+        work = self.traffic.work
+        if self.ledger.prices.kernels["experts"] == "grouped":
             return [(sum(work), len(work))] if sum(work) else []
         return [(count, 0) for count in work if count]
 

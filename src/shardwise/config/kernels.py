@@ -1,0 +1,70 @@
+"""The kernels that could do each job of a run on a device. The start-up check, the trainer and the planner share this.
+
+A job is `experts`, `attention`, `masked attention` (with a window or document masks), or one of `POINTWISE`.
+"""
+
+from shardwise.config.abilities import Abilities
+from shardwise.config.run import Precision, Run
+
+Kernels = dict[str, str]  # by job
+POINTWISE = ("norm", "rope", "activation", "loss", "accumulate")
+
+
+def candidates(run: Run, able: Abilities, precision: Precision) -> dict[str, list[str]]:
+    """For each job of the run, the likely fastest kernel first, and the plain form last."""
+    model, experts = run.model, _expert_kernels(run, able, precision)
+    needed = {"rope": not model.learned_positions, "accumulate": "grouped" in experts}
+    jobs = {job: ["compiled", "plain"] for job in POINTWISE if needed.get(job, True)}
+    jobs["attention"] = _attention_kernels(run, able, precision)
+    if run.data.document_masks or any(model.window if isinstance(model.window, tuple) else [model.window]):
+        jobs["masked attention"] = [name for name in jobs["attention"] if name in ("cpu", "flash", "plain")]
+    return jobs | ({"experts": experts} if experts else {})
+
+
+def pinned(run: Run, job: str, names: list[str]) -> tuple[str, list[str]]:
+    """The key of the run file that chooses among a job's kernels, and those of `names` that it allows."""
+    key = {"experts": "expert_kernels"}.get(job, "pointwise_kernels" if job in POINTWISE else "attention_kernels")
+    pin = getattr(run.train, key)
+    if pin == "auto" or (job == "masked attention" and pin in ("cudnn", "efficient")):  # which take no mask
+        return key, names
+    return key, [name for name in names if name in (("grouped", "loop") if pin == "pytorch" else (pin,))]
+
+
+def usual_kernels(run: Run, able: Abilities, precision: Precision) -> Kernels:
+    """The choice where nothing has been timed. It leaves out Triton's, which the planner cannot price."""
+    jobs = {
+        job: [name for name in names if name != "triton"] for job, names in candidates(run, able, precision).items()
+    }
+    return {job: (pinned(run, job, names)[1] or names)[0] for job, names in jobs.items()}
+
+
+def padded_widths(kernel: str, width: int, value_width: int) -> tuple[int, int]:
+    """Of queries and keys, and of values, as an attention kernel wants them."""
+    widths = (max(width, value_width),) * 2 if kernel == "flash" else (width, value_width)
+    return (widths[0] + -widths[0] % 8, widths[1] + -widths[1] % 8) if kernel in ("flash", "efficient") else widths
+
+
+def _attention_kernels(run: Run, able: Abilities, precision: Precision) -> list[str]:
+    if able.cpu:
+        return ["cpu", "plain"]
+    widths, fast = (run.model.head_dim, run.model.value_width), able.bf16 and precision != "fp32"
+    for_cudnn = widths == (192, 128) or all(width <= 128 and width % 8 == 0 for width in widths)
+    possible = {
+        "cudnn": fast and for_cudnn and (able.grouped or run.train.attention_kernels == "cudnn"),
+        "flash": fast and max(widths) <= 256,
+        "efficient": able.bf16 or precision != "bf16",
+    }
+    return [*filter(possible.get, possible), "plain"]
+
+
+def _expert_kernels(run: Run, able: Abilities, precision: Precision) -> list[str]:
+    model, layout = run.model, run.layout
+    if not model.moe_layers:
+        return []
+    held = (max(model.experts) if isinstance(model.experts, tuple) else model.experts) // layout.ep
+    slices = {model.expert_ffn // layout.etp, -(-model.expert_ffn // layout.etp)}
+    possible = {
+        "grouped": precision == "bf16" and able.groups(held, model.hidden, *slices),
+        "triton": able.bf16 and not able.cpu and model.activation == "swiglu",
+    }
+    return [*(() if model.mlp_bias else filter(possible.get, possible)), "loop"]
