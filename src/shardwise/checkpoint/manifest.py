@@ -4,13 +4,16 @@ It says nothing of ranks or kinds of parallelism, which is why a checkpoint load
 on reading format 1: give a new field a default, and raise `FORMAT` for anything that an older release would misread.
 """
 
+import gc
 import json
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SkipValidation
 
+from shardwise.config.kernels import Kernels
 from shardwise.config.run import Precision
 from shardwise.errors import InputError
 
@@ -44,19 +47,44 @@ class Piece(NamedTuple):
         return f"{key}[{self.top}:{self.bottom},{self.left}:{self.right}]"
 
 
-class Stored(BaseModel):
-    shape: tuple[int, ...]
-    pieces: list[Piece]
-
-
 class Contents(BaseModel):
     files: dict[str, int] = {}  # their sizes
-    tensors: dict[str, Stored] = {}
+    # For each key, its `shape` and its `pieces` as plain lists: a large job has too many to make an object of each.
+    tensors: SkipValidation[dict[str, dict[str, list[Any]]]] = {}
 
-    def add(self, more: "Contents") -> None:
-        self.files |= more.files
-        for key, stored in more.tensors.items():
-            self.tensors.setdefault(key, Stored(shape=stored.shape, pieces=[])).pieces.extend(stored.pieces)
+
+class Listing:
+    """`Contents` while they are written. Each rank turns its own pieces into text, and the first only joins that."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, int] = {}
+        self._shapes: dict[str, str] = {}
+        self._pieces: dict[str, str] = {}
+
+    def add_piece(self, key: str, shape: Sequence[int], piece: Piece) -> None:
+        self._shapes[key] = json.dumps(shape)
+        self._extend(key, json.dumps(piece))
+
+    def to_receipt(self) -> str:
+        return json.dumps([self.files, self._shapes, self._pieces])
+
+    def add_receipt(self, receipt: bytes) -> None:
+        files, shapes, pieces = json.loads(receipt)
+        self.files |= files
+        self._shapes |= shapes
+        for key, text in pieces.items():
+            self._extend(key, text)
+
+    def to_json(self) -> str:
+        """As `json.dumps` would write the `Contents`, with sorted keys."""
+        tensors = ", ".join(
+            f'{json.dumps(key)}: {{"pieces": [{self._pieces[key]}], "shape": {self._shapes[key]}}}'
+            for key in sorted(self._pieces)
+        )
+        return f'{{"files": {json.dumps(self.files, sort_keys=True)}, "tensors": {{{tensors}}}}}'
+
+    def _extend(self, key: str, text: str) -> None:
+        self._pieces[key] = f"{self._pieces[key]}, {text}" if key in self._pieces else text
 
 
 class Progress(BaseModel):
@@ -77,16 +105,20 @@ class Manifest(BaseModel):
     precision: Precision
     progress: Progress
     run: dict[str, Any]
-    contents: Contents
+    kernels: Kernels = {}  # that ran on the GPUs
+    contents: Contents = Contents()
 
-    def to_json(self) -> str:
-        fields = self.model_dump(mode="json")
-        return json.dumps({"format": FORMAT, "crc32": _checksum(fields)} | fields, separators=(",", ":")) + "\n"
+    def to_json(self, contents: Listing) -> str:
+        """The fields stand as their checksum takes them, so that neither side has to write them out again for it."""
+        others = json.dumps(self.model_dump(mode="json", exclude={"contents"}), sort_keys=True)
+        fields = f'"contents": {contents.to_json()}, {others[1:]}'
+        return f'{{"format": {FORMAT}, "crc32": {zlib.crc32(("{" + fields).encode())}, {fields}\n'
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        fields = json.loads((folder / MANIFEST).read_bytes())
+        text = (folder / MANIFEST).read_bytes()
+        fields = _parsed(text)
         version, checksum = int(fields.pop("format")), fields.pop("crc32")
     except FileNotFoundError:
         raise Damaged(folder, f"{MANIFEST} is missing") from None
@@ -96,10 +128,18 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(folder, f"{MANIFEST} is cut short or garbled") from None
     if version > FORMAT:
         raise InputError(f"{folder} has format {version}, and this release reads up to {FORMAT}; upgrade shardwise")
-    if checksum != _checksum(fields):
+    as_it_stands = zlib.crc32(b"{" + text.split(b", ", 2)[-1].rstrip())
+    if checksum != as_it_stands and checksum != zlib.crc32(json.dumps(fields, sort_keys=True).encode()):
         raise Damaged(folder, f"{MANIFEST} does not match its checksum")
     return Manifest.model_validate(fields)
 
 
-def _checksum(fields: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+def _parsed(text: bytes) -> Any:
+    """The collector would walk the growing result again and again, which takes longer than parsing it."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return json.loads(text)
+    finally:
+        if collects:
+            gc.enable()

@@ -5,7 +5,7 @@ imported when the first tensor is asked for.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +33,7 @@ class Saved:
         self.folder, self._manifest = folder, read_manifest(folder)
         self.progress, self.precision = self._manifest.progress, self._manifest.precision
         self.step, self.position = self.progress.step, self.progress.position
-        self._tensors = self._manifest.contents.tensors
+        self._tensors, self.kernels = self._manifest.contents.tensors, self._manifest.kernels
         self._file = lru_cache(OPEN_FILES)(self._open)
         self._piece = lru_cache(1)(self._load)  # ZeRO asks for up to three rectangles of one piece in a row
 
@@ -54,7 +54,7 @@ class Saved:
     def shapes(self, kind: str = WEIGHTS) -> dict[str, tuple[int, ...]]:
         """The tensors of one kind: `weights`, `buffers`, or `optimizer.` and the name of a state."""
         prefix = f"{kind}/"
-        return {key.removeprefix(prefix): each.shape for key, each in self._tensors.items() if key.startswith(prefix)}
+        return {key.removeprefix(prefix): self._shape(key) for key in self._tensors if key.startswith(prefix)}
 
     def holds(self, kind: str, name: str) -> bool:
         return f"{kind}/{name}" in self._tensors
@@ -64,11 +64,11 @@ class Saved:
         import torch
 
         key = f"{kind or (BUFFERS if self.holds(BUFFERS, shard.name) else WEIGHTS)}/{shard.name}"
-        if key not in self._tensors or self._tensors[key].shape != shard.whole:
+        if key not in self._tensors or self._shape(key) != shard.whole:
             raise InputError(f"{self.folder} has no {key} of shape {list(shard.whole)}; use the model that wrote it")
         rows, columns = shard.rows, shard.columns
         values, filled = np.empty((len(rows), len(columns)), dtype=np.float32), 0
-        for piece in self._tensors[key].pieces:
+        for piece in self._pieces(key):
             top, bottom = max(piece.top, rows.start), min(piece.bottom, rows.stop)
             left, right = max(piece.left, columns.start), min(piece.right, columns.stop)
             if top < bottom and left < right:
@@ -92,9 +92,15 @@ class Saved:
     def check(self, optimizer: bool = True) -> None:
         """Reads all of it."""
         self.check_sizes(optimizer)
-        for piece, key in sorted((piece, key) for key, stored in self._tensors.items() for piece in stored.pieces):
+        for piece, key in sorted((each, name) for name in self._tensors for each in self._pieces(name)):
             if optimizer or not key.startswith(OPTIMIZER):
                 self._load(key, piece)
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._tensors[key]["shape"])
+
+    def _pieces(self, key: str) -> Iterator[Piece]:
+        return map(Piece._make, self._tensors[key]["pieces"])
 
     def _open(self, name: str) -> Any:
         try:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from shardwise.checkpoint.manifest import OPTIMIZER, WEIGHTS, Contents, Piece, Stored
+from shardwise.checkpoint.manifest import OPTIMIZER, WEIGHTS, Listing, Piece
 from shardwise.checkpoint.shelf import sync
 from shardwise.config.shards import Shard
 
@@ -29,12 +29,12 @@ class Entry(NamedTuple):
 
 def write_part(draft: Path, rank: int, entries: Iterable[Entry]) -> None:
     """Weights and optimizer state go in separate files, so that a reader of the weights opens none of the rest."""
-    contents, files = Contents(), dict[str, dict[str, NDArray[np.float32]]]()
+    contents, files = Listing(), dict[str, dict[str, NDArray[np.float32]]]()
     for kind, shard, values in (band for entry in entries for band in _bands(entry)):
         file = f"{OPTIMIZER if kind.startswith(OPTIMIZER) else WEIGHTS}-{rank:05}.safetensors"
         rows, columns, key = shard.rows, shard.columns, f"{kind}/{shard.name}"
         piece = Piece(file, rows.start, rows.stop, columns.start, columns.stop, zlib.crc32(values.data))
-        contents.tensors.setdefault(key, Stored(shape=shard.whole, pieces=[])).pieces.append(piece)
+        contents.add_piece(key, shard.whole, piece)
         files.setdefault(file, {})[piece.name(key)] = values
     draft.mkdir(parents=True, exist_ok=True)
     for file, tensors in files.items():
@@ -44,17 +44,17 @@ def write_part(draft: Path, rank: int, entries: Iterable[Entry]) -> None:
         contents.files[file] = (draft / file).stat().st_size
     sync(draft)
     receipt = _receipt(draft, rank)
-    receipt.with_suffix(".new").write_text(contents.model_dump_json(), "utf-8")
+    receipt.with_suffix(".new").write_text(contents.to_receipt(), "utf-8")
     receipt.with_suffix(".new").rename(receipt)
 
 
-def collect_parts(draft: Path, ranks: int) -> Contents:
+def collect_parts(draft: Path, ranks: int) -> Listing:
     """Waits until every rank has written its part. If one never does, the job's watch ends the wait."""
-    contents, pause = Contents(), 0.002
+    contents, pause = Listing(), 0.002
     for receipt in (_receipt(draft, rank) for rank in range(ranks)):
         while not receipt.exists():
             time.sleep(pause := min(1.5 * pause, 0.5))
-        contents.add(Contents.model_validate_json(receipt.read_bytes()))
+        contents.add_receipt(receipt.read_bytes())
         receipt.unlink()
     return contents
 

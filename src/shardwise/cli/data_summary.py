@@ -14,12 +14,15 @@ SHOWN_CHARACTERS = 200  # of each stretch of the sample
 SHOWN_STRETCHES = 8
 
 
+def data_origin(run: Run) -> str:
+    demo = "the demo corpus (Python's documentation topics and standard library), as data.paths is not set"
+    return demo if run.data.paths is None else ", ".join(run.data.paths)
+
+
 def print_data(run: Run, dataset: Dataset) -> None:
-    training, held_out = dataset.training, dataset.held_out
-    if run.data.paths is None:
-        origin = "the demo corpus (Python's documentation topics and standard library), as data.paths is not set"
-    else:
-        origin = f"{', '.join(run.data.paths)} ({counted(len({file.name for file in training.files}), 'file')})"
+    training, held_out, origin = dataset.training, dataset.held_out, data_origin(run)
+    if run.data.paths is not None:
+        origin += f" ({counted(len({file.name for file in training.files}), 'file')})"
     taken = dataset.position(run.last_step)
     validation = f"{rounded(held_out.tokens)} held out" if held_out.samples else "none held out (see data.holdout)"
     fact("data", origin)

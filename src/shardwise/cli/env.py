@@ -8,8 +8,9 @@ from shardwise.cli.arguments import AsJson
 def env(as_json: AsJson = False) -> None:
     """Print what a bug report needs.
 
-    That is versions, devices, NCCL, the compiler, Slurm and the environment variables that matter, without secrets. It
-    builds the CPU's kernels if they are not in the cache yet, and works even when PyTorch does not.
+    That is versions, devices, NCCL, the cached kernel checks, the compiler, Slurm and the environment variables that
+    matter, without secrets. It builds the CPU's kernels if they are not in the cache yet, and works even when
+    PyTorch does not.
 
     \b
     Examples:

@@ -11,10 +11,12 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import shardwise
 from shardwise.config.files import cache_folder
 from shardwise.sweep.secrets import HIDDEN, scrub
+from shardwise.train.kernel_check.verdicts import kept_verdicts
 
 Facts = dict[str, str]
 
@@ -39,6 +41,7 @@ def gather() -> dict[str, Facts]:
         "packages": {name: _version(name) for name in PACKAGES.split()},
         "machine": _machine(),
         "pytorch": _pytorch(),
+        "kernel checks": _kernel_checks(),
         "programs": _programs(),
         "environment": {
             name: HIDDEN if _MAY_BE_SECRET.search(name) else value
@@ -87,6 +90,25 @@ def _pytorch() -> Facts:
     said, fault = _ask([sys.executable, "-P", "-m", "shardwise.cli.env_torch"], TORCH_PATIENCE_S)
     facts = dict(json.loads(line) for line in said.splitlines() if line.startswith('["'))
     return facts | ({"error": fault} if fault else {})
+
+
+def _kernel_checks() -> Facts:
+    """What the check at the start of a run on GPUs has cached: a line for each job at each set of sizes."""
+
+    def listed(table: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {value}" for key, value in table.items())
+
+    cards: dict[str, dict[tuple[str, str], list[str]]] = {}
+    for verdict in kept_verdicts():
+        trial = verdict.trial
+        jobs = cards.setdefault(f"{trial.card}; {listed(trial.versions)}", {})
+        jobs.setdefault((trial.job, f"{trial.precision}, {listed(trial.sizes)}"), []).append(str(verdict))
+    facts = {}
+    for number, (card, jobs) in enumerate(sorted(cards.items()), 1):
+        facts[f"card {number}"] = card
+        for place, ((job, sizes), verdicts) in enumerate(sorted(jobs.items()), 1):
+            facts[f"{number}.{place} {job}"] = f"{'; '.join(sorted(verdicts))} ({sizes})"
+    return facts
 
 
 def _ask(command: list[str], patience_s: float) -> tuple[str, str]:

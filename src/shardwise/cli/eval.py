@@ -28,6 +28,7 @@ def eval(model: ModelName, overrides: Overrides = None, step: Step = None, as_js
     from shardwise.cli.trained import announce, choose_model
     from shardwise.data.dataset import Dataset
     from shardwise.program.lower import lower
+    from shardwise.train.kernel_check.request import KernelRequest
     from shardwise.train.launch import Call, check_size, launch
 
     leads = mute_followers()
@@ -43,7 +44,9 @@ def eval(model: ModelName, overrides: Overrides = None, step: Step = None, as_js
         announce(chosen)
     work = Call("shardwise.train.inference:evaluate", (run, chosen.weights))
     with working("evaluating"):
-        losses: dict[str, float] = launch(work, run.layout.ranks, run.train, announce, watch=run.watch)[0]
+        losses: dict[str, float] = launch(
+            work, run.layout.ranks, run.train, announce, watch=run.watch, kernels=KernelRequest(run, trains=False)
+        )[0]
     forced = {"forced_routing": run.routing.force} if run.model.moe_layers and run.routing.force != "none" else {}
     if as_json and leads:
         finite = {key: loss if math.isfinite(loss) else None for key, loss in losses.items()}

@@ -51,6 +51,7 @@ def generate(
     from shardwise.cli.job import mute_followers
     from shardwise.cli.terminal import say
     from shardwise.cli.trained import announce
+    from shardwise.train.kernel_check.request import KernelRequest
     from shardwise.train.launch import Call, launch
     from shardwise.train.sampling import Sampling
 
@@ -80,7 +81,7 @@ def generate(
     if leads:
         announce(chosen)
     work = Call("shardwise.train.inference:write", (run, chosen.weights, tokens, sampling))
-    launch(work, run.layout.ranks, run.train, show, watch=run.watch)
+    launch(work, run.layout.ranks, run.train, show, watch=run.watch, kernels=KernelRequest(run, trains=False))
     rest = written.finish()
     if not as_json:
         say(rest)

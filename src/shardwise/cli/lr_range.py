@@ -61,6 +61,7 @@ def _try_rates(chosen: "Chosen") -> list["Point"]:
     from shardwise.cli.summary import print_cautions, print_layout
     from shardwise.cli.terminal import fact
     from shardwise.train.events import Started
+    from shardwise.train.kernel_check.request import KernelRequest
     from shardwise.train.launch import Call, launch
 
     run, points = chosen.run, []
@@ -76,7 +77,7 @@ def _try_rates(chosen: "Chosen") -> list["Point"]:
             bar.show(len(points), f"lr {point.lr:.1e}  loss {point.loss:.3f}")
 
         work = Call("shardwise.train.rate_range:try_rates", (run, chosen.weights))
-        launch(work, run.layout.ranks, run.train, show, watch=run.watch)
+        launch(work, run.layout.ranks, run.train, show, watch=run.watch, kernels=KernelRequest(run))
     return points
 
 

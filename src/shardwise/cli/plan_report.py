@@ -88,8 +88,13 @@ def _print_memory(plan: Plan) -> None:
             sizes = (f"{each / size:,.1f}" for each in (*stage.memory.values(), stage.reserve, stage.needed))
             rows.append((f"stage {index}", str(layers), *sizes, "fullest" * (index == fullest and len(stages) > 1)))
     print_table(rows)
-    if host := max(stage.host_memory for stage in stages) * (not plan.machine.cpu):
+    if plan.machine.cpu:
+        return
+    if host := max(stage.host_memory for stage in stages):
         say(f"Offload keeps {host / GIB:,.1f} GiB in the host's memory for each rank.")
+    saved, ranks = max(stage.saved for stage in stages), min(plan.run.layout.ranks, plan.machine.gpus_per_node)
+    copy = f", of which {ranks * saved / GIB:,.1f} are pinned for the copy that a save makes" * bool(saved)
+    say(f"The host needs {ranks * plan.host_memory / GIB:,.1f} GiB for {counted(ranks, 'rank')}{copy}.")
 
 
 def _print_inputs(plan: Plan) -> None:

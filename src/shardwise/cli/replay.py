@@ -18,6 +18,7 @@ from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset
 from shardwise.errors import InputError
 from shardwise.program.lower import lower
+from shardwise.train.kernel_check.request import KernelRequest
 from shardwise.train.launch import Call, check_size, launch
 from shardwise.train.origin import kept_tokenizer
 from shardwise.train.start import paced, position_after, surplus_tokens
@@ -47,8 +48,11 @@ def replay(out: str, step: int, overrides: Sequence[str], full_size: bool) -> Re
     _print_samples(run, dataset, step, folder)
     run = changed(run, {"optimizer": EXACT_MUON}) if suspect.with_reference else run
     work = Call("shardwise.train.verify.replay:replay", (run, pretrained, suspect))
+    kernels = KernelRequest(run, suspect.saved.kernels if suspect.saved else {})
     with working("training up to it", step - suspect.after) as bar:
-        result: Replayed | None = launch(work, run.layout.ranks, run.train, lambda _: bar.advance(), watch=run.watch)[0]
+        result: Replayed | None = launch(
+            work, run.layout.ranks, run.train, lambda _: bar.advance(), watch=run.watch, kernels=kernels
+        )[0]
     return result and result._replace(reproduced=_print_result(result, recorded.get(step)))
 
 

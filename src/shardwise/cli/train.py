@@ -11,7 +11,10 @@ from shardwise.cli.arguments import Overrides, RunName
 from shardwise.train.signals import hold_time_warning
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from shardwise.config.run import Run
+    from shardwise.data.dataset import Dataset
     from shardwise.train.events import Ended
     from shardwise.train.folder import RunFolder
     from shardwise.train.launch import Job
@@ -43,7 +46,7 @@ def train(
     from shardwise.train.fitting import fit_warning, with_best_layout
     from shardwise.train.folder import RunFolder
     from shardwise.train.job import place_in_started_job
-    from shardwise.train.kernels import check_kernels
+    from shardwise.train.kernel_check.request import refuse_impossible_kernels
     from shardwise.train.launch import check_size, open_job
     from shardwise.train.sinks import check_sinks
     from shardwise.train.slurm import check_slurm
@@ -61,7 +64,7 @@ def train(
     run = with_best_layout(run, place) if run.layout.auto else run
     if not slurm:
         check_size(run.layout.ranks)
-        check_kernels(run)
+        refuse_impossible_kernels(run)
     check_sinks(run)
     check_slurm(run.slurm)
     lower(run)
@@ -76,14 +79,12 @@ def train(
 
 
 def _train(run: "Run", job: "Job", folder: "RunFolder", fresh: bool) -> "Ended":
-    from shardwise.checkpoint.pretrained import find_weights
-    from shardwise.cli.data_summary import print_data
     from shardwise.cli.progress import TrainingProgress
-    from shardwise.cli.summary import print_cautions, print_export_warning, print_layout, print_model
-    from shardwise.cli.terminal import fact, say
+    from shardwise.cli.terminal import say
     from shardwise.config.load import changed
     from shardwise.data.dataset import Dataset, with_epochs
     from shardwise.train.events import Ended
+    from shardwise.train.kernel_check.request import KernelRequest
     from shardwise.train.launch import Call, preload
     from shardwise.train.start import Start, begin, paced
 
@@ -93,19 +94,13 @@ def _train(run: "Run", job: "Job", folder: "RunFolder", fresh: bool) -> "Ended":
     if start.finished_at:
         _print_finished(run, start)
         return Ended(start.finished_at)
-    run, pretrained = changed(run, start.inherited), None
-    if start.source:
-        fact("model", f"{run.model.source}, as saved in {start.source}")
-        print_cautions(run)
-    else:
-        print_model(run, pretrained := find_weights(run))
-    print_export_warning(run)
-    print_data(paced(run, start.surplus_tokens), dataset)
-    print_layout(run)
+    run = changed(run, start.inherited)
+    pretrained = _print_run(run, start, dataset)
     _print_out(folder, start)
     preload("shardwise.train.loop")
     with closing(TrainingProgress(paced(run, start.surplus_tokens).last_step)) as progress:
-        ended: Ended = job.run(Call("shardwise.train.loop:train", (run, start, pretrained)), run.train, progress)[0]
+        work = Call("shardwise.train.loop:train", (run, start, pretrained))
+        ended: Ended = job.run(work, run.train, progress, KernelRequest(run, start.kernels))[0]
     checkpoint = folder.shelf.folder(ended.step)
     if not ended.signal:
         model = f", the model in {checkpoint}" if run.checkpoint.enabled else ""
@@ -121,18 +116,43 @@ def _train(run: "Run", job: "Job", folder: "RunFolder", fresh: bool) -> "Ended":
     return ended
 
 
+def _print_run(run: "Run", start: "Start", dataset: "Dataset | None") -> "Path | None":
+    """What is about to be trained, on what, and how. Gives the folder of the first weights, if they have one."""
+    from shardwise.checkpoint.pretrained import find_weights
+    from shardwise.cli.data_summary import data_origin, print_data
+    from shardwise.cli.summary import print_cautions, print_export_warning, print_layout, print_model
+    from shardwise.cli.terminal import fact
+    from shardwise.train.start import paced
+
+    pretrained = None
+    if start.source:
+        fact("model", f"{run.model.source}, as saved in {start.source}")
+        print_cautions(run)
+    else:
+        print_model(run, pretrained := find_weights(run))
+    print_export_warning(run)
+    if dataset:
+        print_data(paced(run, start.surplus_tokens), dataset)
+    else:
+        fact("data", data_origin(run))
+    print_layout(run)
+    return pretrained
+
+
 def _submit(run: "Run", fresh: bool) -> None:
     from shardwise.checkpoint.shelf import unused
-    from shardwise.cli.summary import print_layout
     from shardwise.cli.terminal import fact, say
-    from shardwise.config.load import to_toml
+    from shardwise.config.load import changed, to_toml
     from shardwise.data.dataset import Dataset, with_epochs
     from shardwise.train.folder import RunFolder
-    from shardwise.train.slurm import batch_script, gpus_per_node, submit
+    from shardwise.train.slurm import batch_script, submit
+    from shardwise.train.slurm_nodes import find_node, resources_for
     from shardwise.train.start import choose_start
 
+    dataset = None
     if not run.slurm.container:  # whose paths need not be this machine's
-        Dataset(run := with_epochs(run)).check_ids()
+        (dataset := Dataset(run := with_epochs(run))).check_ids()
+    resources = resources_for(run, find_node(run.slurm, run.train.device))
     with closing(RunFolder(run.out)) as folder:
         script = unused(folder.path / "slurm", "job-{}.sh")
         run_file, log = script.with_suffix(".toml"), script.with_suffix(".log")
@@ -142,7 +162,7 @@ def _submit(run: "Run", fresh: bool) -> None:
             out=folder.path,
             log=log,
             ranks=run.layout.ranks,
-            gpus=gpus_per_node(run.slurm, run.train.device),
+            resources=resources,
             requeue=run.checkpoint.enabled,
         )
         start = choose_start(run, folder, fresh)
@@ -150,8 +170,10 @@ def _submit(run: "Run", fresh: bool) -> None:
             return _print_finished(run, start)
         folder.write(run_file, to_toml(run))
         folder.write(script, text)
-    print_layout(run)
+    _print_run(changed(run, start.inherited), start, dataset)
     _print_out(folder, start)
+    if resources.warning:
+        fact("warning", resources.warning)
     fact("script", str(script))
     say(f"Submitted job {submit(script)}. Its log will be {log}.")
 

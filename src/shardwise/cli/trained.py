@@ -94,7 +94,8 @@ def first_model(run: Run, optimizer: bool = False) -> Chosen:
 def announce(event: object) -> None:
     """On standard error, since the output proper may be piped."""
     if isinstance(event, Chosen | Started):
-        print(f"device   {event.device}" if isinstance(event, Started) else f"model    {event}", file=sys.stderr)
+        said = f"device   {event.device}" if isinstance(event, Started) else f"model    {event}"
+        print(said.replace("\n", "\n" + " " * 9), file=sys.stderr)
 
 
 def _at_checkpoint(run: Run, saved: Saved) -> Chosen:

@@ -43,7 +43,7 @@ def verify(
     from shardwise.config.presets import RUNS
     from shardwise.data.dataset import Dataset, with_epochs
     from shardwise.program.lower import lower
-    from shardwise.train.kernels import check_kernels
+    from shardwise.train.kernel_check.request import KernelRequest, refuse_impossible_kernels
     from shardwise.train.launch import Call, check_size, launch
     from shardwise.train.verify.shrink import differences, lost_features, shrink
 
@@ -56,7 +56,7 @@ def verify(
     lower(given)
     run = given if full_size else shrink(given, job_ranks() or max_ranks)
     check_size(run.layout.ranks)
-    check_kernels(run)
+    refuse_impossible_kernels(run)
     own_data = run.data.paths is not None and run.model.vocab == given.model.vocab
     if given.data.paths is not None and not own_data:
         Dataset(given)  # unused here, but a run whose data cannot be read is not sound
@@ -70,7 +70,7 @@ def verify(
     print_layout(run)
     work = Call("shardwise.train.verify.run:verify", (run, pretrained, None if own_data else dataset, steps))
     with working("comparing", steps) as bar:
-        report = launch(work, run.layout.ranks, run.train, bar.show)[0]
+        report = launch(work, run.layout.ranks, run.train, bar.show, kernels=KernelRequest(run))[0]
     if report:
         print_report(report, steps)
         if lost := lost_features(given, run):

@@ -38,6 +38,8 @@ class Mesh:
             self.tied = self._group("embedding", ends)
             if device.type != "cpu":
                 self._connect_peers(program)
+            with watching("the wait for the other ranks' groups"):  # or they would go on to what has no limit
+                self["world"].all_reduce(torch.zeros(1, device=device)).wait().item()
         self.coordinates = layout.coordinates(self.rank)
 
     def __getitem__(self, name: GroupName) -> Group:

@@ -71,7 +71,7 @@ class Slurm(Section):
     ranks_per_node: Size | None = None
     """Ranks on a node. Unless given, one for each of its GPUs; without GPUs, Slurm places them."""
     cpus_per_rank: Size | None = None
-    """Cores for each rank; the cluster's default unless given."""
+    """Cores for each rank. Unless given, its GPU's share of the node; without GPUs, the cluster's default."""
     retries: SizeOrZero = 2
     """How often, between two time limits, a job that failed while running goes back into the queue."""
     container: str | None = None

@@ -1,14 +1,12 @@
 """Arrays on disk, by memory map: nothing is read until it is used."""
 
-import resource
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.config.computer import allow_many_files
 from shardwise.data.tokens import MASK_SUFFIX, Tokens
 from shardwise.errors import InputError
 
@@ -30,7 +28,7 @@ def read_mask(path: Path, tokens: int) -> NDArray[Any] | None:
 
 
 def map_bytes(path: Path) -> NDArray[np.uint8]:
-    _allow_many_files()
+    allow_many_files()  # each map keeps its file open
     try:
         return np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.zeros(0, np.uint8)
     except OSError as error:
@@ -38,7 +36,7 @@ def map_bytes(path: Path) -> NDArray[np.uint8]:
 
 
 def _map_npy(path: Path) -> NDArray[Any]:
-    _allow_many_files()
+    allow_many_files()
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
@@ -46,11 +44,3 @@ def _map_npy(path: Path) -> NDArray[Any]:
     if not array.flags.c_contiguous:
         raise InputError(f"{path} is stored column by column; save it with numpy.ascontiguousarray")
     return np.asarray(array).reshape(-1)
-
-
-@cache
-def _allow_many_files() -> None:
-    """Each map keeps its file open, and a corpus can have more shards than the usual limit of 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -69,13 +69,9 @@ def write(
                 _write(draft / name, data)
                 contents.files[name], sums[name] = len(data), zlib.crc32(data)
             manifest = Manifest(
-                release=shardwise.__version__,
-                precision=precision,
-                progress=progress,
-                run={"library": sums},
-                contents=contents,
+                release=shardwise.__version__, precision=precision, progress=progress, run={"library": sums}
             )
-            _write(draft / MANIFEST, manifest.to_json().encode())
+            _write(draft / MANIFEST, manifest.to_json(contents).encode())
             _commit(draft, folder)
 
 

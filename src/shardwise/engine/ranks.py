@@ -12,14 +12,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.comm.group import Group
+from shardwise.config.computer import allow_many_files
 from shardwise.config.run import divisors
 from shardwise.engine.notices import tell
 from shardwise.errors import InputError, either
+from shardwise.train.devices import agree_on_device
 from shardwise.train.host import tune_process
 from shardwise.train.job import Place, meeting_point, place_in_started_job
+from shardwise.train.meeting import Meeting
 
 Partition = tuple[tuple[int, ...], ...]
 ALONE = Group((0,), 0)
+_own_gpu: list[int] = []  # where `init_distributed` has chosen one
 
 
 def init_distributed(
@@ -42,28 +46,31 @@ def init_distributed(
     if place is None and int(os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE", 1))) > 1:
         raise InputError("these ranks were started by MPI, which shardwise does not join; start them with torchrun")
     place = place or Place(0, 1, 0, 1)
-    gpus, needed = torch.cuda.device_count(), 1 if place.own_gpu else place.local_ranks
-    backend = dist_backend or ("nccl" if gpus >= needed else "gloo")
-    if "nccl" in backend and gpus < needed:
-        raise InputError(f"NCCL needs {needed} GPU(s) here, and PyTorch sees {gpus}; leave dist_backend out")
-    device = torch.device("cuda", local_rank()) if "nccl" in backend else torch.device("cpu")
+    store = _store(place, init_method, distributed_port, timeout)
+    wanted = "auto" if not dist_backend else "cuda" if "nccl" in dist_backend else "cpu"
+    device = agree_on_device(wanted, place.rank, place.ranks, store, for_cpus="dist_backend='gloo'")
     tune_process(place.local_ranks, on_cpu=device.type == "cpu", own_cores=place.cores)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if place.ranks > 1 and not init_method:
-        os.environ.setdefault("MASTER_ADDR", meeting_point()[0] if place_in_started_job() else "127.0.0.1")
-        os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    dist.init_process_group(
-        backend,
-        init_method,
-        store=dist.HashStore() if place.ranks == 1 and not init_method else None,  # type: ignore[attr-defined]
-        rank=place.rank,
-        world_size=place.ranks,
-        timeout=timeout,
-    )
+        _own_gpu[:] = [device.index]
+    backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=timeout)
     atexit.register(_leave)
-    if gpus and not dist_backend and device.type == "cpu":
-        tell(f"the {needed} ranks here outnumber the {gpus} GPU(s), so all run on the CPU")
+    if device.type == "cuda":
+        dist.all_reduce(torch.zeros(1, device=device))  # at which NCCL takes its buffers, while there is room
+    elif wanted == "auto" and (gpus := torch.cuda.device_count()):
+        tell(f"the {place.local_ranks} ranks here outnumber the {gpus} GPU(s), so all run on the CPU")
+
+
+def _store(place: Place, init_method: str | None, port: int, timeout: timedelta) -> Any:
+    if init_method not in (None, "env://"):
+        allow_many_files()
+        return next(dist.rendezvous(init_method, place.rank, place.ranks, timeout=timeout))[0]  # type: ignore[attr-defined]
+    if place.ranks == 1:
+        return dist.HashStore()  # type: ignore[attr-defined]
+    os.environ.setdefault("MASTER_ADDR", meeting_point()[0] if place_in_started_job() else "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", str(port))
+    return Meeting(place, timeout.total_seconds(), timeout).store
 
 
 def _leave() -> None:
@@ -74,14 +81,20 @@ def _leave() -> None:
 
 
 def local_rank() -> int:
+    """On GPUs, the number of this rank's own among those that it sees."""
+    if _own_gpu:
+        return _own_gpu[0]
     if place := place_in_started_job():
-        return 0 if place.own_gpu and torch.cuda.device_count() == 1 else place.local_rank
+        return 0 if torch.cuda.device_count() == 1 and dist.is_initialized() and _on_gpus() else place.local_rank
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def job_device() -> torch.device:
-    on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
-    return torch.device("cuda", local_rank()) if on_gpu else torch.device("cpu")
+    return torch.device("cuda", local_rank()) if _on_gpus() else torch.device("cpu")
+
+
+def _on_gpus() -> bool:
+    return torch.cuda.is_available() and "nccl" in dist.get_backend_config()
 
 
 def group_among(partition: Partition, on_host: bool = False) -> Group:
@@ -97,8 +110,7 @@ def _made(partition: Partition, on_host: bool, job: object) -> Group:
         parts = [list(ranks) for ranks in partition]
         handle, _ = dist.new_subgroups_by_enumeration(parts, backend="gloo" if on_host else None)
     group = Group(own, own.index(dist.get_rank()), handle, by_messages=device.type == "cpu")
-    group.all_reduce(torch.zeros(1, device=device)).wait()  # NCCL connects on first use, which needs the whole group
-    return group
+    return group if group.by_messages else group.connected(device)
 
 
 def everyone(on_host: bool = False) -> Group:

@@ -42,7 +42,7 @@ def tile_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, kern
     inputs = _fitted(kernel, q, k, v)
     match kernel:
         case "flash":
-            out, lse = private.flash_attention(*inputs, *mask[:4], scale)
+            out, lse = private.flash_attention(*inputs, mask.causal, mask.window, mask.edges, mask.longest, scale)
         case "cudnn":
             out, lse = private.cudnn_attention(*inputs, mask.causal, scale)
         case "efficient":

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.config.abilities import Abilities
+from shardwise.config.kernels import POINTWISE, Kernels
 from shardwise.config.run import Precision, Train
 from shardwise.errors import InputError
 from shardwise.kernels import fusion, private
@@ -30,16 +31,6 @@ _PEAKS = {
     "V100": (125.0, 15.7),
 }
 _imitated = [Abilities(cpu=False, bf16=True, grouped=True)]
-
-
-def choose_device(train: Train, local_rank: int, local_ranks: int) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if train.device == "cuda" and gpus < local_ranks:
-        raise InputError(
-            f"train.device = 'cuda' needs a GPU for each of the {local_ranks} ranks here, and PyTorch sees {gpus}; "
-            "use fewer ranks, or train.device = 'cpu'"
-        )
-    return torch.device("cpu") if train.device == "cpu" or gpus < local_ranks else torch.device("cuda", local_rank)
 
 
 def abilities(device: torch.device) -> Abilities:
@@ -82,10 +73,6 @@ def is_ampere_or_later(device: torch.device) -> bool:
     return able.bf16 and not able.cpu
 
 
-def has_grouped_products(device: torch.device) -> bool:
-    return abilities(device).grouped
-
-
 def choose_precision(train: Train, device: torch.device) -> Precision:
     if train.precision == "auto":
         return "bf16" if is_ampere_or_later(device) else "fp32"
@@ -94,20 +81,18 @@ def choose_precision(train: Train, device: torch.device) -> Precision:
     return train.precision
 
 
-def describe(device: torch.device, precision: Precision, train: Train) -> str:
+def describe(device: torch.device, precision: Precision, train: Train, kernels: Kernels) -> str:
     """The device and precision in words, with whatever had to fall back."""
     unfused = f"; slower without fused kernels, since {reason}" if (reason := fusion.trouble(device)) else ""
     if device.type == "cpu":
         threads, gpus = torch.get_num_threads(), torch.cuda.device_count()
         unused = f"; the ranks outnumber the {gpus} GPU(s) here" if gpus and train.device == "auto" else ""
         return f"CPU over gloo, {threads} thread{'s' * (threads > 1)} a rank, {precision}{unused}{unfused}"
-    slow = "" if is_ampere_or_later(device) and precision != "fp32" else "; no flash attention"
-    slow += (
-        ""
-        if precision == "bf16" and has_grouped_products(device)
-        else "; no grouped products, so experts run one by one"
-    )
-    return f"{torch.cuda.get_device_name(device)} over NCCL, {precision}{slow}{unfused}"
+    named = [f"{job}: {name}" for job, name in kernels.items() if job not in POINTWISE]
+    for form in ("compiled", "plain"):
+        jobs = [job for job in POINTWISE if kernels.get(job) == form]
+        named += [f"{form}: {', '.join(jobs)}"] * bool(jobs)
+    return f"{torch.cuda.get_device_name(device)} over NCCL, {precision}{unfused}\n{'; '.join(named)}"
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -105,7 +105,7 @@ def _by_head(x: Tensor, like: Tensor) -> Tensor:
 def pytorch_prefers_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """It knows which releases of cuDNN are sound, and at which sizes."""
     choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=k.shape[1] != q.shape[1])
-    return bool(choice == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION))
+    return bool(choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value)
 
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> list[Tensor]:

@@ -43,7 +43,7 @@ def product(a: Tensor, b: Tensor, ends: Tensor | None = None) -> Tensor:
 def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False, ends: Tensor | None = None) -> None:
     """Adds `a @ b` to `total` in place, in `total`'s type; with `overwrite`, `total` is not read."""
     if ends is not None:
-        _accumulate(total, product(a, b, ends), ends, not overwrite)
+        accumulate(total, product(a, b, ends), ends, not overwrite)
     elif total.dtype == a.dtype == b.dtype and not is_emulated(a):
         _into(total, a, b, not overwrite)
     elif total.dtype == torch.float32 and is_emulated(a):
@@ -55,7 +55,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False, en
 
 
 @fused("total", job="accumulate")
-def _accumulate(total: Tensor, products: Tensor, ends: Tensor, add: bool) -> None:
+def accumulate(total: Tensor, products: Tensor, ends: Tensor, add: bool) -> None:
     """A grouped product need not write the result of a group that has no rows."""
     busy = ends > F.pad(ends[:-1], (1, 0))
     (total.add_ if add else total.copy_)(torch.where(busy[:, None, None], products, 0))

@@ -1,7 +1,8 @@
 """Causal attention over a sequence that is spread round a ring of ranks, in memory linear in its length.
 
-Queries stay and keys travel. At each stop the work is cut into tiles (`config/tiles.py`). On a ring of one rank, a fused
-kernel takes all of it as one tile, whatever the window and the documents. Tensors are [batch, head, position, width].
+Queries stay and keys travel. At each stop the work is cut into tiles (`config/tiles.py`). On a ring of one rank, a
+fused kernel takes all of it as one tile, whatever the window and the documents.
+Tensors are [batch, head, position, width].
 """
 
 from collections.abc import Callable, Iterator

@@ -18,6 +18,7 @@ from shardwise.comm.group import Group, Pending
 from shardwise.config.buckets import places, share_size, starts
 from shardwise.config.parameters import Parameter
 from shardwise.config.shards import Shard
+from shardwise.kernels.pinned import pinned_zeros
 from shardwise.kernels.weight import Backlog, Weight
 
 
@@ -33,7 +34,7 @@ class Storage:
     def for_update(self, size: int, dtype: torch.dtype) -> Tensor:
         """Zeros where the optimizer works."""
         if self.offload:
-            return torch.zeros(size, dtype=dtype, pin_memory=self.device.type == "cuda")
+            return pinned_zeros(size, dtype) if self.device.type == "cuda" else torch.zeros(size, dtype=dtype)
         return torch.zeros(size, dtype=dtype, device=self.device)
 
 

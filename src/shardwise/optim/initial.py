@@ -1,14 +1,17 @@
 """Fresh weights. Each value depends on the seed, the tensor's name and its place in it, and never on the rank."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.config.computer import usable_cores
 from shardwise.config.shards import Shard
 
 BAND = 2**16  # about this many values come from one generator, so a rank draws little more than its own rows
+MOST_THREADS = 16
 
 
 def initial_values(shard: Shard, seed: int, std: float) -> Tensor:
@@ -18,8 +21,15 @@ def initial_values(shard: Shard, seed: int, std: float) -> Tensor:
     width = shard.whole[1]
     height = min(max(1, BAND // width), shard.whole[0])
     values = np.empty(shard.shape, dtype=np.float32)
-    for top in range(shard.rows.start // height * height, shard.rows.stop, height):
+
+    def draw(top: int) -> None:
         band = np.random.default_rng([name, top, seed]).standard_normal((height, width), dtype=np.float32)
         first, stop = max(top, shard.rows.start), min(top + height, shard.rows.stop)
-        values[first - shard.rows.start : stop - shard.rows.start] = band[first - top : stop - top, shard.index[1]]
-    return torch.from_numpy(values).mul_(std)
+        own = values[first - shard.rows.start : stop - shard.rows.start]
+        np.multiply(band[first - top : stop - top, shard.index[1]], np.float32(std), out=own)
+
+    tops = range(shard.rows.start // height * height, shard.rows.stop, height)
+    threads = min(MOST_THREADS, usable_cores(), len(tops) // 2)  # not PyTorch's count, which torchrun sets to 1
+    with ThreadPoolExecutor(max(1, threads)) as pool:  # NumPy draws without the GIL
+        list(pool.map(draw, tops) if threads > 1 else map(draw, tops))
+    return torch.from_numpy(values)

@@ -13,7 +13,7 @@ from shardwise.plan.ledger import Item, Talk, Work
 from shardwise.plan.machine import GIB, Machine
 from shardwise.plan.modules import modules
 from shardwise.plan.rates import Operation
-from shardwise.plan.reserve import reserve
+from shardwise.plan.reserve import HOST_GIB, reserve
 from shardwise.plan.simulate import Simulation
 from shardwise.plan.workload import Workload
 from shardwise.program.actions import Update
@@ -36,6 +36,7 @@ class Stage(NamedTuple):
     reserve: int  # for the runtime and fragmentation
     resting: int  # bytes of tensors between steps
     host_memory: int  # of an offloaded optimizer
+    saved: int  # bytes of a checkpoint's copy on the host
     flops: int  # of all the products that it runs, recomputation included
     bytes: dict[Operation, int]  # the whole buffer of a gather or reduction, else what it sends
 
@@ -80,6 +81,13 @@ class Plan:
         return self.fullest.peak / GIB
 
     @property
+    def host_memory(self) -> int:
+        """The bytes of the host's memory that a rank of the most demanding stage needs."""
+        if self.machine.cpu:
+            return max(stage.needed + stage.saved for stage in self.stages)
+        return int(HOST_GIB * GIB) + max(stage.host_memory + stage.saved for stage in self.stages)
+
+    @property
     def fits(self) -> bool:
         return self.fullest.needed <= self.machine.memory_gib * GIB
 
@@ -108,6 +116,7 @@ class Plan:
             "peak_memory_gib": self.peak_memory_gib,
             "peak_reserved_gib": self.fullest.needed / GIB,
             "fits": self.fits,
+            "host_memory_gib": self.host_memory / GIB,
             "layout": self.run.layout.model_dump(exclude_none=True, exclude={"auto"}),
             "micro_batch": self.run.micro_batch,
             "time_s": self.seconds,
@@ -173,7 +182,8 @@ def _stages(workload: Workload, run: Run) -> list[Stage]:
         memory = dict(zip(Item, map(sum, zip(resting, _fullest(simulation, phrases), strict=True)), strict=True))
         memory[Item.ACTIVATIONS] += workload.batch_bytes(indices)
         spare = reserve(run, workload.machine, sum(memory.values()))
-        stages.append(Stage(layers, seconds, memory, spare, sum(resting), host, flops, dict(+moved)))
+        saved = workload.state.saved(workload.units(indices))
+        stages.append(Stage(layers, seconds, memory, spare, sum(resting), host, saved, flops, dict(+moved)))
     return stages
 
 

@@ -10,6 +10,7 @@ from shardwise.plan.machine import GIB, Machine
 CUDA_GIB = 1.0  # the context, the libraries' code and their workspaces
 COMMUNICATOR_GIB = 0.4  # NCCL's buffers for one group
 PYTORCH_GIB = 0.3  # a process on a CPU
+HOST_GIB = 6.0  # of the host's memory for a rank on a GPU: PyTorch, CUDA's libraries and the compiler
 FRAGMENTATION = 0.06  # of the tensors
 
 

@@ -71,6 +71,17 @@ class State:
         items[Item.OPTIMIZER_STATE] = (host if self._prices.machine.cpu else 0) if layout.offload else state
         return items, host
 
+    def saved(self, units: Iterable[str]) -> int:
+        """The bytes that a save copies to the host. Without ZeRO, the replicas on a node have one copy between them."""
+        if not self._run.checkpoint.enabled:
+            return 0
+        total = 0
+        for unit, count in Counter(map(self.alike, units)).items():
+            for each in self.buckets([unit]):
+                sharers = 1 if self._run.layout.zero else self._prices.spread(each.replicas)[1]
+                total += count * 12 * each.share // sharers
+        return total
+
     def transient(self, units: Iterable[str], item: Item) -> int:
         """The bytes that exist only while the weights are gathered, or while the gradients are being written."""
         stage, element = (3, self._prices.element) if item == Item.WEIGHTS else (2, self._prices.master_element)

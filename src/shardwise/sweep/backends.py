@@ -18,12 +18,13 @@ from shardwise.sweep.columns import Row
 from shardwise.sweep.folder import Attempt, TrialFolder, Verdict, write
 from shardwise.sweep.trial import conduct
 from shardwise.sweep.verdict import one_line
-from shardwise.train.slurm import batch_script, gpus_per_node, submit
+from shardwise.train.slurm import batch_script, submit
+from shardwise.train.slurm_nodes import find_node, resources_for
 
 START_UP_MINUTES = 10  # what a job gets beyond `sweep.timeout`, when `slurm.time` is not given
 _BUSY = re.compile(r"MaxSubmit|temporarily|try again|Unable to contact|timed out", re.IGNORECASE)
 _BAD_TABLE = re.compile(r"cannot run sbatch|invalid (partition|account|qos)|unrecognized option|--time", re.IGNORECASE)
-_gpus_per_node = cache(gpus_per_node)
+_find_node = cache(find_node)
 
 
 def run_here(run: Run, folder: TrialFolder, forecast: Row, cluster_file: Path, on_start: Callable[[], None]) -> None:
@@ -52,11 +53,18 @@ def send_to_slurm(run: Run, folder: TrialFolder, forecast: Row) -> str | None:
     run = _lay_out(run, folder)
     limit = run.sweep.timeout and math.ceil(run.sweep.timeout / 60) + START_UP_MINUTES
     slurm = run.slurm.model_copy(update={"time": run.slurm.time or limit})
+    resources = resources_for(run, _find_node(slurm, run.train.device))
 
     def script(arguments: list[str], log: Path, first: Sequence[str] = ()) -> str:
-        ranks, gpus = run.layout.ranks, _gpus_per_node(slurm, run.train.device)
         return batch_script(
-            slurm, arguments, out=folder.path, log=log, ranks=ranks, gpus=gpus, requeue=False, first=first
+            slurm,
+            arguments,
+            out=folder.path,
+            log=log,
+            ranks=run.layout.ranks,
+            resources=resources,
+            requeue=False,
+            first=first,
         )
 
     # The probe has processes of its own, or its buffers would count towards the trial's peak memory.

@@ -147,7 +147,11 @@ def make_trial(table: Table, varied: Table) -> Trial:
     check_slurm(run.slurm, warned=False)
     idle = set() if run.model.moe_layers else {"routing"}
     identity = run.model_dump(exclude=_CIRCUMSTANCES | idle, exclude_defaults=True)
-    identity.setdefault("train", {})["micro_batch"] = run.micro_batch
+    train = identity.setdefault("train", {})
+    train["micro_batch"] = run.micro_batch
+    # Stored sweeps name a trial that pins PyTorch's expert kernels like one that does not mention the key.
+    if train.pop("expert_kernels", None) != "pytorch" and "expert_kernels" in run.train.model_fields_set:
+        train["expert_kernels"] = run.train.expert_kernels
     return Trial(_named(describe(run), identity, varied), run)
 
 

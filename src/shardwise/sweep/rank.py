@@ -15,7 +15,6 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 import shardwise
 from shardwise.config.files import user_path
@@ -26,7 +25,7 @@ from shardwise.sweep.folder import Status, TrialFolder, write
 from shardwise.train.events import Started, Stepped
 from shardwise.train.failure import OutOfMemory, failure_of
 from shardwise.train.loop import train
-from shardwise.train.rank import Rank
+from shardwise.train.rank import Rank, barrier
 from shardwise.train.start import Start
 
 LOOK_EVERY_S = 0.05
@@ -48,8 +47,7 @@ def take_part(run: Run, start: Start, pretrained: Path | None, in_sweep: bool, r
             folder.end("oom", str(failure))
         raise
     limits.close()
-    dist.all_reduce(within := torch.ones(1, device=rank.device))
-    within.item()  # every rank has kept within them
+    barrier(rank.device)  # every rank has kept within them
     if rank.index == 0 and ended.signal:
         folder.end("fail", f"{signal.Signals(ended.signal).name} stopped it after step {ended.step:,}")
     elif rank.index == 0:

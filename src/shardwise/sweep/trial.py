@@ -16,6 +16,7 @@ from shardwise.sweep.folder import Status, TrialFolder
 from shardwise.train.events import Stopping
 from shardwise.train.failure import Frozen, OutOfMemory
 from shardwise.train.folder import RunFolder
+from shardwise.train.kernel_check.request import KernelRequest
 from shardwise.train.launch import Call, open_job, preload
 from shardwise.train.sinks import check_sinks
 from shardwise.train.start import Start, begin
@@ -46,7 +47,8 @@ def conduct(run: Run, in_sweep: bool) -> None:
         with closing(out), open_job(run.layout.ranks, run.watch) as job:
             start = job.decide(Start, begin_trial)
             run, pretrained = changed(run, start.inherited), None if start.source else find_weights(run)
-            job.run(Call(f"{RANK_MODULE}:take_part", (run, start, pretrained, in_sweep)), run.train, hear)
+            work = Call(f"{RANK_MODULE}:take_part", (run, start, pretrained, in_sweep))
+            job.run(work, run.train, hear, KernelRequest(run, start.kernels))
     except (InputError, RunError) as error:
         folder.end(_status_of(error), str(error))
         raise

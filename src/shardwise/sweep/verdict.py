@@ -43,6 +43,8 @@ def one_line(text: str) -> str:
     """Of a traceback, what precedes it and its last line."""
     first, traceback, rest = scrub(text).partition("Traceback (most recent call last):")
     last = next((line for line in rest.splitlines() if line[:1].strip()), "") if traceback else ""
+    if traceback and (cause := re.search(r"Last error:\s*(.+)", rest)):  # NCCL's, which says more than its first line
+        last = f"{last.partition(':')[0]}: {cause[1]}"
     line = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{first} {last}").split())
     return line if len(line) <= MAX_REASON else f"{line[: MAX_REASON - 1]}…"
 

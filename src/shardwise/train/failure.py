@@ -26,10 +26,16 @@ def failure_of(rank: int, error: BaseException) -> InputError | RunError:
     if isinstance(error, KeyboardInterrupt | SystemExit):
         return RunError(f"rank {rank} was told to end before its first step")
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError | OSError) and _NO_MEMORY.search(str(error))):
-        detail = re.sub(r"^\[enforce fail.*?\] .*?\. ", "", str(error)).split("\n")[0]
-        brief = ". ".join(detail.split(". ")[:3]) or type(error).__name__
-        return OutOfMemory(f"rank {rank} ran out of memory ({brief}); {_USE_LESS}")
+        return OutOfMemory(f"rank {rank} ran out of memory ({gist(error, sentences=3)}); {_USE_LESS}")
     return RunError(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def gist(error: BaseException, sentences: int | None = None) -> str:
+    """Its first line, without the place in PyTorch's source, and the cause that NCCL gives only at the end."""
+    text, _, cause = re.sub(r"^\[enforce fail.*?\] .*?\. |^\[.*?\] ", "", str(error)).partition("Last error:")
+    first = ". ".join(text.partition("\n")[0].split(". ")[:sentences]) or type(error).__name__
+    cause = " ".join(cause.partition("Exception raised from")[0].split())
+    return f"{first}; NCCL's last error: {cause}" if cause else first
 
 
 def death_of(rank: int, status: int | None, kills_before: int) -> RunError:

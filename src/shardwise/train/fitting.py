@@ -26,7 +26,7 @@ def with_best_layout(run: Run, place: Place | None) -> Run:
     most = place.ranks if place else len(_gpus(run)) or min(usable_cores(), MOST_CPU_RANKS)
     for ranks in (most,) if place else range(most, 0, -1):
         try:
-            here = _on_this_hardware(run, place.local_ranks if place else ranks)
+            here = on_this_hardware(run, place.local_ranks if place else ranks)
             found = Search(here, ranks, most=1).shortlist
         except InputError:
             if place or ranks == 1:
@@ -46,7 +46,7 @@ def fit_warning(run: Run, local_ranks: int, here: bool = True) -> str | None:
     if not here and not run.cluster.model_fields_set:
         return None
     try:
-        floors = Floors(run := _on_this_hardware(run, local_ranks) if here else run)
+        floors = Floors(run := on_this_hardware(run, local_ranks) if here else run)
         if floors.may_fit():
             return None
     except InputError:
@@ -59,11 +59,11 @@ def fit_warning(run: Run, local_ranks: int, here: bool = True) -> str | None:
     )
 
 
-def _on_this_hardware(run: Run, local_ranks: int) -> Run:
-    """What the run's `[cluster]` gives stands, and the rest is what is found here."""
+def on_this_hardware(run: Run, local_ranks: int, gpus: list[tuple[str, float]] | None = None) -> Run:
+    """What the run's `[cluster]` gives stands, and the rest is what is found here, unless the `gpus` are known."""
     if run.cluster.name != Cluster().name:
         return run
-    if gpus := _gpus(run):
+    if gpus := _gpus(run) if gpus is None else gpus:
         model, memory_gib = min(gpus, key=lambda each: each[1])
         found = re.search(r"g?[vahb]\d00", model.lower())
         name = found[0] if found and found[0] in SHEETS else "a100"

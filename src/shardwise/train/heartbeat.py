@@ -10,7 +10,8 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +60,19 @@ class Pulse:
         self._doing, self._limit_s = what, max(self._watch.timeout, SLOW_S * slow)
         self._moves += 1
         self._actions += 1
+
+    def advance(self) -> None:
+        """Tells of progress in the same thing, which other ranks need not make as often."""
+        self._moves += 1
+
+    @contextmanager
+    def watching(self, what: str, slow: bool = False) -> Iterator[None]:
+        """As `doing`, for a part of some work that may otherwise take as long as it likes."""
+        before = self._doing, self._limit_s
+        self.doing(what, slow)
+        yield
+        self._doing, self._limit_s = before
+        self.advance()
 
     def beat(self) -> Beat:
         """Call from another thread."""

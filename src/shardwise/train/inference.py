@@ -10,7 +10,6 @@ from shardwise.checkpoint.reader import Saved
 from shardwise.config.run import Run
 from shardwise.config.shards import Shard
 from shardwise.data.dataset import Dataset
-from shardwise.kernels.device import describe
 from shardwise.train.events import Started
 from shardwise.train.generation import generate
 from shardwise.train.rank import Rank
@@ -30,12 +29,11 @@ def write(run: Run, weights: Saved | Path | None, prompt: list[int], sampling: S
 
 
 def _runner(run: Run, weights: Saved | Path | None, rank: Rank) -> Runner:
-    runner = Runner(
-        run, rank.device, partial(_read, weights) if isinstance(weights, Saved) else first_weights(run, weights)
-    )
+    source = partial(_read, weights) if isinstance(weights, Saved) else first_weights(run, weights)
+    runner = Runner(run, rank.device, source, rank.choice.kernels, rank.pulse.watching)
     runner.before_action = rank.pulse.doing
     if rank.index == 0:
-        rank.report(Started(describe(rank.device, runner.precision, run.train)))
+        rank.report(Started(rank.describe(runner)))
     return runner
 
 

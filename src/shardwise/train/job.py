@@ -17,7 +17,6 @@ class Place(NamedTuple):
     local_rank: int
     local_ranks: int
     cores: int | None = None  # where a scheduler has given this rank cores of its own
-    own_gpu: bool = False  # and where it hides the other ranks' GPUs
 
 
 def place_in_started_job() -> Place | None:
@@ -35,7 +34,6 @@ def place_in_started_job() -> Place | None:
         _number("SLURM_LOCALID"),
         tasks_per_node[_number("SLURM_NODEID")],
         cores=_number("SLURM_CPUS_PER_TASK", 0) or None,
-        own_gpu="SLURM_GPUS_PER_TASK" in os.environ,
     )
 
 

@@ -6,7 +6,6 @@ Whoever first finds a fault writes it there as the verdict and prints it; every 
 
 import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -18,13 +17,15 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 import torch.distributed as dist
 from pydantic import BaseModel
 
+from shardwise.comm.rendezvous import POLL_S
 from shardwise.config.resilience import Watch
 from shardwise.config.run import Train
 from shardwise.errors import InputError, RunError
-from shardwise.train.failure import OutOfMemory, failure_of
+from shardwise.train.failure import OutOfMemory, failure_of, gist
 from shardwise.train.heartbeat import BEAT_S, Beat, Monitor, Pulse
 from shardwise.train.job import Place, was_restarted
-from shardwise.train.meeting import POLL_S, Meeting
+from shardwise.train.kernel_check.request import KernelRequest
+from shardwise.train.meeting import Meeting
 from shardwise.train.rank import Rank, collective_timeout, join_process_group, run_rank
 from shardwise.train.signals import StopRequest
 
@@ -46,7 +47,7 @@ class JoinedJob:
         self._place, self._watch, self._pulse = place, watch, Pulse(watch)
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._meeting = Meeting(place, max(JOIN_S, watch.timeout), collective_timeout(watch))
-        self._store = self._meeting.connect()
+        self._store = self._meeting.store
         self.restarted = was_restarted() or self._meeting.attempt > 1
         ends = {0, place.ranks - 1}
         self._watched = list(range(place.ranks)) if place.rank in ends else [*ends, place.rank]
@@ -80,9 +81,15 @@ class JoinedJob:
             time.sleep(POLL_S)
         return kind.model_validate_json(self._store.get(kind.__name__))
 
-    def run(self, work: Callable[[Any], object], train: Train, on_event: Callable[[Any], None]) -> list[Any]:
-        device = join_process_group(self._place, train, self._watch, self._store, self._pulse)
-        rank = Rank(self._place.rank, device, on_event, self._pulse, lambda: StopRequest(signal.SIG_DFL))
+    def run(
+        self,
+        work: Callable[[Any], object],
+        train: Train,
+        on_event: Callable[[Any], None],
+        kernels: KernelRequest | None = None,
+    ) -> list[Any]:
+        device, choice = join_process_group(self._place, train, kernels, self._watch, self._store, self._pulse)
+        rank = Rank(self._place.rank, device, choice, on_event, self._pulse, lambda: StopRequest(signal.SIG_DFL))
         return [run_rank(work, rank)]
 
     def _fail(self, error: BaseException) -> NoReturn:
@@ -90,7 +97,7 @@ class JoinedJob:
         broke = isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo" in str(error).lower())
         if broke and not isinstance(failure, OutOfMemory):
             # Another rank is likely the cause. Staying alive keeps the fault from spreading while the monitors look.
-            self._pulse.cut_off = re.sub(r"^\[.*?\] ", "", str(error)).split("\n")[0] or type(error).__name__
+            self._pulse.cut_off = gist(error)
         else:
             self._own_failure = self._verdict(failure)
         while True:

@@ -16,6 +16,7 @@ from shardwise.config.resilience import Watch
 from shardwise.config.run import Train
 from shardwise.errors import InputError
 from shardwise.train.job import place_in_started_job
+from shardwise.train.kernel_check.request import KernelRequest
 from shardwise.train.local import PRELOADED, LocalJob
 
 MAX_LOCAL_RANKS = 64
@@ -30,8 +31,10 @@ class Job(Protocol):
     def decide(self, kind: type[Decision], decide: Callable[[], Decision]) -> Decision:
         """Calls `decide` in one process, and gives its result in all that run the command."""
 
-    def run(self, work: Work, train: Train, on_event: Callable[[Any], None]) -> list[Any]:
-        """Runs `work` on each rank that this process stands for, and gives their results."""
+    def run(
+        self, work: Work, train: Train, on_event: Callable[[Any], None], kernels: KernelRequest | None = None
+    ) -> list[Any]:
+        """Runs `work` on each rank that this process stands for, and gives their results. GPUs check `kernels`."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ def launch(
     on_event: Callable[[Any], None],
     timeout_s: float | None = None,
     watch: Watch | None = None,
+    kernels: KernelRequest | None = None,
 ) -> list[Any]:
     """Runs `work` on each rank and gives the results. Within a job that is already started, runs this rank's part."""
     with open_job(ranks, watch or Watch(), timeout_s) as job:
-        return job.run(work, train, on_event)
+        return job.run(work, train, on_event, kernels)

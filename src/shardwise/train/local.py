@@ -29,6 +29,7 @@ from shardwise.train.events import Stopping
 from shardwise.train.failure import death_of, failure_of, memory_kills
 from shardwise.train.heartbeat import BEAT_S, Beat, Monitor, Pulse
 from shardwise.train.job import Place, was_restarted
+from shardwise.train.kernel_check.request import KernelRequest
 from shardwise.train.signals import STOP_SIGNALS, StopRequest
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -60,7 +61,13 @@ class LocalJob:
     def decide(self, kind: type[T], decide: Callable[[], T]) -> T:
         return decide()
 
-    def run(self, work: Callable[[Any], object], train: Train, on_event: Callable[[Any], None]) -> list[Any]:
+    def run(
+        self,
+        work: Callable[[Any], object],
+        train: Train,
+        on_event: Callable[[Any], None],
+        kernels: KernelRequest | None = None,
+    ) -> list[Any]:
         start_fork_server()
         running: dict[Connection, tuple[int, BaseProcess]] = {}
         with tempfile.TemporaryDirectory(prefix="shardwise-") as folder, ExitStack() as cleanup:
@@ -68,7 +75,7 @@ class LocalJob:
             for rank in range(self._ranks):
                 ours, theirs = _processes.Pipe(duplex=False)
                 place = Place(rank, self._ranks, rank, self._ranks)
-                arguments = (pickle.dumps(work), train, self._watch, place, f"{folder}/store", theirs)
+                arguments = (pickle.dumps(work), train, kernels, self._watch, place, f"{folder}/store", theirs)
                 process = _processes.Process(target=_rank_main, args=arguments)
                 process.start()
                 theirs.close()
@@ -145,7 +152,15 @@ def _end(running: dict[Connection, tuple[int, BaseProcess]]) -> None:
         pipe.close()
 
 
-def _rank_main(work: bytes, train: Train, watch: Watch, place: Place, store_path: str, pipe: Connection) -> None:
+def _rank_main(
+    work: bytes,
+    train: Train,
+    kernels: KernelRequest | None,
+    watch: Watch,
+    place: Place,
+    store_path: str,
+    pipe: Connection,
+) -> None:
     gc.freeze()  # the collector would write to every page that this rank shares with the fork server
     pulse, sending = Pulse(watch), threading.Lock()
 
@@ -176,8 +191,8 @@ def _rank_main(work: bytes, train: Train, watch: Watch, place: Place, store_path
         from shardwise.train.rank import Rank, join_process_group, run_rank
 
         store = dist.FileStore(store_path, place.ranks)  # type: ignore[attr-defined]
-        device = join_process_group(place, train, watch, store, pulse)
-        send(_Done(run_rank(pickle.loads(work), Rank(place.rank, device, send, pulse, catch_signals))))
+        device, choice = join_process_group(place, train, kernels, watch, store, pulse)
+        send(_Done(run_rank(pickle.loads(work), Rank(place.rank, device, choice, send, pulse, catch_signals))))
     except BaseException as error:
         send(_Failed(time.time(), failure_of(place.rank, error)))
     sys.stdout.flush()

@@ -6,19 +6,22 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+from torch import Tensor
+
 from shardwise.config.run import Run
+from shardwise.config.shards import Shard
 from shardwise.data.dataset import Dataset
 from shardwise.errors import InputError
-from shardwise.kernels.device import describe
 from shardwise.train.ballot import Ballot, Wishes
 from shardwise.train.events import Committed, Ended, Sampled, Started, Stepped
 from shardwise.train.folder import RunFolder
 from shardwise.train.guard import Diverged, Guard
 from shardwise.train.meter import Meter
+from shardwise.train.network_check import check_network
 from shardwise.train.rank import Rank
 from shardwise.train.recorder import Recorder
 from shardwise.train.resume import Origin, take_up
-from shardwise.train.runner import blank
+from shardwise.train.runner import Source, blank, first_weights
 from shardwise.train.sample import write_sample
 from shardwise.train.saver import Saver
 from shardwise.train.sinks import Sink, open_sinks
@@ -31,13 +34,16 @@ def train(run: Run, start: Start, pretrained: Path | None, rank: Rank) -> Ended:
     folder, leads = RunFolder(run.out), rank.index == 0
     if run.checkpoint.enabled:
         _check_shared(folder, start.attempt, rank.index, run.watch.silence)
-    trainer = Trainer(paced(run, start.surplus_tokens), rank.device, blank if start.source else pretrained)
+    trainer = _trainer(
+        paced(run, start.surplus_tokens), blank if start.source else first_weights(run, pretrained), rank
+    )
     dataset = Dataset(run)
     origin = take_up(run, start, trainer, dataset, rank)
     rank.pulse.doing("start-up", slow=True)
+    network = check_network(run, trainer.mesh, rank.pulse.watching)
     if leads:
         folder.rewind(origin.step)
-        rank.report(Started(describe(rank.device, trainer.precision, run.train)))
+        rank.report(Started("\n".join([rank.describe(trainer), *network])))
     gc.freeze()  # the collector would otherwise walk all of PyTorch now and then, and stall every rank
     saver = Saver(run, trainer, start.attempt, lambda step: rank.report(Committed(step)), also_sync=[folder.metrics])
     with open_sinks(run, folder.metrics, first_step=origin.step + 1) if leads else nullcontext() as sink:
@@ -51,6 +57,15 @@ def train(run: Run, start: Start, pretrained: Path | None, rank: Rank) -> Ended:
     if not ended.signal and run.train.sample_prompt and (text := write_sample(trainer, run.train.sample_prompt)):
         rank.report(Sampled(text))
     return ended
+
+
+def _trainer(run: Run, source: Source, rank: Rank) -> Trainer:
+    def read(shard: Shard) -> Tensor:
+        rank.pulse.advance()
+        return source(shard)
+
+    with rank.pulse.watching("the loading of the first weights", slow=True):
+        return Trainer(run, rank.device, read, rank.choice.kernels, rank.pulse.watching)
 
 
 def _take_steps(

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise.comm.rendezvous import POLL_S
+from shardwise.config.computer import allow_many_files
 from shardwise.errors import RunError
+from shardwise.train.failure import gist
 from shardwise.train.job import Place, meeting_point
 
-POLL_S = 0.05
+OTHER_FILES = 256  # that a rank may have open beside the store's connections
 
 
 class Meeting:
@@ -26,22 +29,35 @@ class Meeting:
         self._host, self._port = meeting_point()
         self.address = f"{self._host}:{self._port}"
         self.hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._make_room()
         try:
             self._lobby = self._connect("shardwise", self.hosts)
             self.attempt = self._greet_all() if place.rank == 0 else self._be_greeted()
         except dist.DistError as error:
             raise RunError(
                 f"rank {place.rank} cannot {'open' if self.hosts else 'reach'} the job's store at {self.address} "
-                f"({str(error).splitlines()[0]}); set MASTER_ADDR and MASTER_PORT to a free port on the first node"
+                f"({gist(error)}); set MASTER_ADDR and MASTER_PORT to a free port on the first node"
             ) from None
+        self.store = dist.PrefixStore(str(self.attempt), self._lobby)  # type: ignore[attr-defined]
 
     def connect(self) -> Any:
         """A connection of its own to this attempt's keys: one that waits holds up all other use of it."""
         return self._connect(f"shardwise/{self.attempt}", hosts=False)
 
+    def _make_room(self) -> None:
+        """The store's host, which is the first rank or its `torchrun`, holds two connections of each rank."""
+        most, needed = allow_many_files(), 2 * self._place.ranks + OTHER_FILES
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            allow_many_files(os.getppid())
+        if self._place.rank == 0 and most < needed:
+            raise RunError(
+                f"the job's store needs {needed:,} open files for {self._place.ranks:,} ranks, and the hard limit here "
+                f"is {most:,}; have it raised (`ulimit -Hn` shows it)"
+            )
+
     def _connect(self, prefix: str, hosts: bool) -> Any:
         patience = timedelta(seconds=self._patience_s)
-        store = dist.TCPStore(self._host, self._port, None, hosts, patience, wait_for_workers=False)  # type: ignore[attr-defined]
+        store = dist.TCPStore(self._host, self._port, None, hosts, patience, wait_for_workers=False, multi_tenant=True)  # type: ignore[attr-defined]
         store.set_timeout(self._timeout)
         return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 

@@ -9,12 +9,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwise.comm.mesh import TIMEOUT
 from shardwise.config.resilience import Watch
 from shardwise.config.run import Train
-from shardwise.kernels.device import choose_device
-from shardwise.train.heartbeat import SLOW_S, Pulse
+from shardwise.kernels.device import describe
+from shardwise.train.devices import agree_on_device
+from shardwise.train.heartbeat import Pulse
 from shardwise.train.host import tune_process
 from shardwise.train.job import Place
+from shardwise.train.kernel_check.choice import Choice, choose_kernels
+from shardwise.train.kernel_check.request import KernelRequest
+from shardwise.train.runner import Runner
 from shardwise.train.signals import StopRequest
 
 
@@ -22,36 +27,50 @@ from shardwise.train.signals import StopRequest
 class Rank:
     index: int
     device: torch.device
+    choice: Choice  # of kernels
     report: Callable[[object], None]  # passes an event to whoever launched the job, from any thread
     pulse: Pulse
     catch_signals: Callable[[], StopRequest]  # from then on, a signal to the rank or its launcher is only a request
 
+    def describe(self, runner: Runner) -> str:
+        """The device and its kernels in words, with a line for each kernel that was left out."""
+        device = describe(self.device, runner.precision, runner.run.train, runner.part.kernels)
+        return "\n".join([device, *self.choice.notes])
+
 
 def collective_timeout(watch: Watch) -> timedelta:
     """Longer than any limit of the watch, which can say more about a hang than PyTorch."""
-    return timedelta(seconds=2 * max(SLOW_S, watch.timeout, watch.silence) + 60)
+    return max(TIMEOUT, timedelta(seconds=2 * max(watch.timeout, watch.silence) + 60))
 
 
-def join_process_group(place: Place, train: Train, watch: Watch, store: Any, pulse: Pulse) -> torch.device:
-    gpu, gpus = (0, 1) if place.own_gpu and torch.cuda.device_count() == 1 else (place.local_rank, place.local_ranks)
-    device = choose_device(train, gpu, gpus)
+def join_process_group(
+    place: Place, train: Train, request: KernelRequest | None, watch: Watch, store: Any, pulse: Pulse
+) -> tuple[torch.device, Choice]:
+    store, choice = dist.PrefixStore("group", store), Choice({}, [])  # type: ignore[attr-defined]
+    with pulse.watching("the choice of devices", slow=True):
+        device = agree_on_device(train.device, place.rank, place.ranks, store, for_cpus="train.device = 'cpu'")
     tune_process(place.local_ranks, on_cpu=device.type == "cpu", own_cores=place.cores)
     if device.type == "cuda":
+        if request:  # before this process has a context, since a GPU in exclusive mode allows only one
+            with pulse.watching("the kernel check", slow=True):
+                choice = choose_kernels(request, device, place, store, pulse.advance)
         torch.cuda.set_device(device)
         pulse.device_is_busy = partial(_is_busy, torch.cuda.current_stream(device))
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    store = dist.PrefixStore("group", store)  # type: ignore[attr-defined]
-    dist.init_process_group(
-        backend, store=store, rank=place.rank, world_size=place.ranks, timeout=collective_timeout(watch)
-    )
-    return device
+    backend, timeout = "nccl" if device.type == "cuda" else "gloo", collective_timeout(watch)
+    with pulse.watching("the making of the job's process group"):
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=timeout)
+        barrier(device)  # at which NCCL takes its buffers, while there is room
+    return device, choice
+
+
+def barrier(device: torch.device) -> None:
+    dist.all_reduce(everyone := torch.ones(1, device=device))
+    everyone.item()
 
 
 def run_rank(work: Callable[[Rank], object], rank: Rank) -> object:
     result = work(rank)
-    # No rank may close its connections while another still reads from them.
-    dist.all_reduce(everyone := torch.ones(1, device=rank.device))
-    everyone.item()
+    barrier(rank.device)  # no rank may close its connections while another still reads from them
     return result
 
 

@@ -24,17 +24,18 @@ class Point(NamedTuple):
 
 
 def try_rates(run: Run, weights: Saved | Path | None, rank: "Rank") -> None:
-    from shardwise.kernels.device import describe
     from shardwise.optim.schedule import learning_rate
     from shardwise.train.runner import blank
     from shardwise.train.state import restore
     from shardwise.train.trainer import Trainer
 
-    trainer = Trainer(run, rank.device, blank if isinstance(weights, Saved) else weights)
+    trainer = Trainer(
+        run, rank.device, blank if isinstance(weights, Saved) else weights, rank.choice.kernels, rank.pulse.watching
+    )
     if isinstance(weights, Saved):
         restore(trainer, weights, run.checkpoint.branch_optimizer)
     if rank.index == 0:
-        rank.report(Started(describe(rank.device, trainer.precision, run.train)))
+        rank.report(Started(rank.describe(trainer)))
     dataset, points, average = Dataset(run), list[Point](), 0.0
     trainer.before_action = rank.pulse.doing
     for step in range(1, run.steps + 1):

@@ -30,7 +30,7 @@ def write_sample(trainer: Trainer, prompt: str) -> str | None:
     def source(shard: Shard) -> torch.Tensor:
         return tensors[shard.name][shard.index]
 
-    runner = Runner(for_generation(run, ranks=1), trainer.mesh.device, source)
+    runner = Runner(for_generation(run, ranks=1), trainer.mesh.device, source, trainer.part.kernels)
     # The model knows no longer text than it trained on, so it starts over from the last half of one.
     while (wanted := LENGTH - len(tokens)) > 0:
         recent = tokens[-max(1, context // 2) :]

@@ -25,6 +25,9 @@ class Saver:
         self._run, self._trainer, self._attempt = run, trainer, attempt
         self._on_saved, self._also_sync = on_saved, also_sync
         self._shelf, self._thread = Shelf(run.out), ThreadPoolExecutor(1, "checkpoint")
+        # A GPU's copy needs pinned memory. A host that lacks it should say so now, and not at the first save.
+        pins = run.checkpoint.enabled and trainer.mesh.device.type == "cuda"
+        self._room = Snapshot.room_for(trainer) if pins else None
         self._writing: Future[None] | None = None
         self.begun, self._last_save = 0, time.monotonic()
 
@@ -53,7 +56,7 @@ class Saver:
             epoch_samples=epoch_samples,
             recent_norms=list(recent_norms),
         )
-        self._writing = self._thread.submit(self._write, Snapshot(self._trainer), progress)
+        self._writing = self._thread.submit(self._write, Snapshot(self._trainer, self._room), progress)
         self.begun, self._last_save = self.begun + 1, time.monotonic()
 
     def check(self) -> None:
@@ -86,9 +89,9 @@ class Saver:
             precision=self._trainer.precision,
             progress=progress,
             run=run.model_dump(mode="json", exclude=UNSAVED),
-            contents=collect_parts(draft, run.layout.ranks),
+            kernels=self._trainer.part.kernels if self._trainer.mesh.device.type == "cuda" else {},
         )
-        (draft / MANIFEST).write_text(manifest.to_json(), "utf-8")
+        (draft / MANIFEST).write_text(manifest.to_json(collect_parts(draft, run.layout.ranks)), "utf-8")
         if run.checkpoint.keeps_for_ever(progress.step):
             (draft / KEEP).touch()
         for path in (draft / MANIFEST, *self._also_sync):

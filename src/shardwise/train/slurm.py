@@ -15,8 +15,8 @@ from pathlib import Path
 
 from shardwise.config.resilience import Slurm
 from shardwise.errors import InputError
+from shardwise.train.slurm_nodes import Resources
 
-USUAL_GPUS = 8
 SIGNAL_SLACK_S = 60  # Slurm may send its warning this much early
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _SECRET = re.compile(r"\b(\w*(?:TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY))=[\"']?[^\s\"'$`]", re.IGNORECASE)
@@ -50,19 +50,6 @@ def check_slurm(slurm: Slurm, warned: bool = True) -> None:
         )
 
 
-def gpus_per_node(slurm: Slurm, device: str) -> int:
-    """What the partition's nodes have; 0 for a run on CPUs."""
-    if device == "cpu":
-        return 0
-    partition = [f"--partition={slurm.partition}"] if slurm.partition else []
-    try:
-        nodes = subprocess.check_output(["sinfo", "-h", "-o", "%G", *partition], text=True, stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return USUAL_GPUS
-    found = max(map(int, re.findall(r"\bgpu:(?:[^:,(\s]+:)?(\d+)(?=[,(\s])", nodes)), default=0)
-    return found or (USUAL_GPUS if device == "cuda" else 0)
-
-
 def batch_script(
     slurm: Slurm,
     arguments: Sequence[str],
@@ -70,14 +57,15 @@ def batch_script(
     out: Path,
     log: Path,
     ranks: int,
-    gpus: int,
+    resources: Resources,
     requeue: bool,
     first: Sequence[str] = (),
 ) -> str:
-    """A script that runs `shardwise ARGUMENTS` as `ranks` tasks, from this working directory. `gpus` is for a node.
+    """A script that runs `shardwise ARGUMENTS` as `ranks` tasks, from this working directory.
 
     `shardwise FIRST` runs before that on the same tasks, and may fail.
     """
+    gpus, cores, memory, _ = resources
     per_node = min(ranks, slurm.ranks_per_node or gpus) or None
     options = {
         "job-name": out.absolute().name,
@@ -88,7 +76,9 @@ def batch_script(
         "ntasks": ranks,
         "ntasks-per-node": per_node,
         "gpus-per-node": per_node if gpus else None,
-        "cpus-per-task": slurm.cpus_per_rank,
+        "cpus-per-task": cores,
+        "mem": f"{memory * per_node}M" if memory and per_node else None,
+        "mem-per-cpu": f"{memory // (cores or 1)}M" if memory and not per_node else None,
         "output": _file_pattern(log.absolute()),
         "open-mode": "append",
         "signal": f"USR1@{slurm.save_time}" if requeue else None,
@@ -96,7 +86,7 @@ def batch_script(
     directives = [f"--{name}={value}" for name, value in options.items() if value]
     directives += ["--requeue" if requeue else "--no-requeue", *slurm.options]
     # --wait ends a rank that is too frozen to end itself. Some releases of srun do not inherit the cores.
-    srun = ["srun", "--wait=60", *([f"--cpus-per-task={slurm.cpus_per_rank}"] if slurm.cpus_per_rank else [])]
+    srun = ["srun", "--wait=60", *([f"--cpus-per-task={cores}"] if cores else [])]
     command = [*srun, *_python(slurm, out, gpus > 0), "-m", "shardwise"]
     failures, warned, told = shlex.quote(f"{log.absolute().with_suffix('.failures')}"), signal.SIGUSR1, signal.SIGTERM
     paragraphs = [

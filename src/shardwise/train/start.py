@@ -13,6 +13,7 @@ from shardwise.checkpoint.manifest import Damaged
 from shardwise.checkpoint.pretrained import find_weights
 from shardwise.checkpoint.reader import Saved, kept_steps, open_checkpoint
 from shardwise.config.files import Table, user_path
+from shardwise.config.kernels import Kernels
 from shardwise.config.load import changed
 from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset
@@ -29,6 +30,7 @@ class Start(BaseModel):
     steps: list[int] = []  # to try there, in this order
     surplus_tokens: int = 0
     inherited: Table = {}  # settings that the checkpoint adds to the run's
+    kernels: Kernels = {}  # that a resumed run had
     earlier: Path | None = None  # where an earlier run's files went
     damage: list[str] = []  # found in a finished run
 
@@ -104,7 +106,9 @@ def _resume(run: Run, folder: RunFolder) -> Start:
     if run.checkpoint.branch and not run.checkpoint.branch_step:
         inherited["checkpoint"] = {"branch_step": newest.run.checkpoint.branch_step}
     steps, surplus = folder.shelf.steps()[::-1], surplus_tokens(run, newest)
-    return Start(resumes=True, source=run.out, steps=steps, surplus_tokens=surplus, inherited=inherited)
+    return Start(
+        resumes=True, source=run.out, steps=steps, surplus_tokens=surplus, inherited=inherited, kernels=newest.kernels
+    )
 
 
 def _finished_without_saving(run: Run, folder: RunFolder) -> Start:

@@ -1,6 +1,7 @@
 """A trainer's state to and from a checkpoint: master weights, optimizer state, buffers and the loss scale."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from shardwise.checkpoint.reader import Saved
 from shardwise.checkpoint.writer import Entry
 from shardwise.config.shards import Shard
 from shardwise.kernels.device import Mark
+from shardwise.kernels.pinned import pinned_zeros
 from shardwise.optim.bucket import Bucket
 from shardwise.train.trainer import Trainer
 
@@ -45,26 +47,41 @@ def restore(trainer: Trainer, saved: Saved, optimizer: bool = True, on_read: Cal
 class Snapshot:
     """A copy in host memory of what this rank must save. Training goes on while the copy is written."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._device = trainer, trainer.mesh.device
-        self._entries: list[Entry] = []
-        for bucket in trainer.updater.counted:
-            for kind, share in ((WEIGHTS, bucket.master), *_optimizer_state(trainer, bucket)):
-                self._entries += (Entry(kind, shard, view.numpy()) for shard, view in bucket.shards(self._copy(share)))
-        for name, buffer in trainer.buffers.items() if trainer.mesh.rank == 0 else ():
-            self._entries.append(Entry(BUFFERS, Shard.of(name, *buffer.shape), self._copy(buffer).numpy()))
-        self._copied = Mark(self._device)
+    def __init__(self, trainer: Trainer, room: Tensor | None = None) -> None:
+        """Without a `room` from `room_for`, it takes new memory, and gives that up once it is written."""
+        self._copies: list[tuple[str, Shard, Tensor]] = []
+        start = 0
+        for kind, share, shards in _saved_by(trainer):
+            stop = start + len(share)
+            copy = torch.empty(len(share), dtype=torch.float32) if room is None else room[start:stop]
+            # A GPU copies in the order of its stream, so before the next update. fp32 holds any 16-bit value exactly.
+            copy.copy_(share.detach(), non_blocking=share.is_cuda)
+            self._copies += ((kind, shard, view) for shard, view in shards(copy))
+            start = stop
+        self._copied = Mark(trainer.mesh.device)
+
+    @staticmethod
+    def room_for(trainer: Trainer) -> Tensor:
+        return pinned_zeros(sum(len(share) for _, share, _ in _saved_by(trainer)), torch.float32)
 
     def take_entries(self) -> list[Entry]:
         """Waits for a GPU to finish copying, and hands the memory over."""
         self._copied.values()
-        entries, self._entries = self._entries, []
-        return entries
+        copies, self._copies = self._copies, []
+        return [Entry(kind, shard, view.numpy()) for kind, shard, view in copies]
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        # A GPU copies in the order of its stream, so before the next update. fp32 holds any 16-bit value exactly.
-        copy = torch.empty(tensor.shape, dtype=torch.float32, pin_memory=tensor.is_cuda)
-        return copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+
+def _saved_by(trainer: Trainer) -> Iterator[tuple[str, Tensor, Callable[[Tensor], Iterable[tuple[Shard, Tensor]]]]]:
+    """Each flat tensor that this rank saves, with its kind and the way to cut it into rectangles."""
+    for bucket in trainer.updater.counted:
+        for kind, share in ((WEIGHTS, bucket.master), *_optimizer_state(trainer, bucket)):
+            yield kind, share, bucket.shards
+    for name, buffer in trainer.buffers.items() if trainer.mesh.rank == 0 else ():
+        yield BUFFERS, buffer, partial(_whole, name)
+
+
+def _whole(name: str, vector: Tensor) -> list[tuple[Shard, Tensor]]:
+    return [(Shard.of(name, len(vector)), vector)]
 
 
 def _optimizer_state(trainer: Trainer, bucket: Bucket) -> Iterator[tuple[str, Tensor]]:

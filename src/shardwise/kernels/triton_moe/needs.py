@@ -13,7 +13,7 @@ from shardwise.kernels.device import choose_precision
 
 
 def check_triton(train: Train, device: torch.device) -> None:
-    if lack := _lack(train, device):
+    if lack := lack_of_triton(train, device):
         raise InputError(f"train.expert_kernels = 'triton' {lack}, or use train.expert_kernels = 'pytorch'")
 
 
@@ -23,7 +23,7 @@ def has_interpreter() -> bool:
     return triton >= (3, 7) or numpy < (2, 4)
 
 
-def _lack(train: Train, device: torch.device) -> str:
+def lack_of_triton(train: Train, device: torch.device) -> str:
     if not find_spec("triton"):
         return "needs Triton; run `pip install triton`"
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on"):

@@ -9,7 +9,6 @@ from torch import Tensor
 from shardwise.config.parameters import logical_tensors
 from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset, Samples
-from shardwise.kernels.device import describe
 from shardwise.program.actions import Action, Backward, Forward, Update
 from shardwise.train.executor import Executor
 from shardwise.train.rank import Rank
@@ -24,7 +23,10 @@ from shardwise.train.verify.report import Replayed, Report, Suspect
 
 def replay(run: Run, pretrained: Path | None, suspect: Suspect, rank: Rank) -> Replayed | None:
     """The first rank gives the result."""
-    trainer, dataset = Trainer(run, rank.device, blank if suspect.saved else pretrained), Dataset(run)
+    trainer = Trainer(
+        run, rank.device, blank if suspect.saved else pretrained, rank.choice.kernels, rank.pulse.watching
+    )
+    dataset = Dataset(run)
     if suspect.saved:
         restore(trainer, suspect.saved, suspect.with_optimizer)
     dataset.resume(suspect.after, suspect.position)
@@ -38,7 +40,7 @@ def replay(run: Run, pretrained: Path | None, suspect: Suspect, rank: Rank) -> R
     rank.pulse.doing("the suspect step", slow=True)
 
     samples, watch = dataset.step(suspect.step, trainer.rows), _Watch(trainer)
-    report = Report(describe(rank.device, trainer.precision, run.train))
+    report = Report(rank.describe(trainer))
     if suspect.with_reference:
         figures = _judged_step(trainer, dataset, suspect.step, samples, report)
     else:

@@ -8,7 +8,6 @@ from shardwise.config.load import changed
 from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset
 from shardwise.errors import RunError
-from shardwise.kernels.device import describe
 from shardwise.train.rank import Rank
 from shardwise.train.runner import Source, first_weights
 from shardwise.train.trainer import Trainer
@@ -22,8 +21,8 @@ def verify(run: Run, pretrained: Path | None, dataset: Dataset | None, steps: in
     """The first rank gives the report."""
     # A rate from early in the warm-up would move the weights by less than their last digit, and prove nothing.
     run = changed(run, {"optimizer": {"schedule": "constant", "warmup_steps": 0} | EXACT_MUON})
-    trainer = Trainer(run, rank.device, pretrained)
-    report = Report(describe(rank.device, trainer.precision, run.train))
+    trainer = Trainer(run, rank.device, pretrained, rank.choice.kernels, rank.pulse.watching)
+    report = Report(rank.describe(trainer))
     judge = start_judging(trainer, first_weights(run, pretrained), 1, report)
     for step, _ in enumerate(judged_steps(trainer, dataset or Dataset(run), range(1, steps + 1), judge), 1):
         if rank.index == 0:

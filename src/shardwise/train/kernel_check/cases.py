@@ -1,0 +1,165 @@
+"""The inputs on which each job's kernels are tried, forward and backward, by the functions that training calls.
+
+Each function gives cases, and a case gives the results of a kernel. The first is the one that is timed. Those after it
+have odd counts of rows, idle experts, or nothing at all.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate as running_total
+from itertools import cycle, takewhile
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.group import Group
+from shardwise.kernels.experts import Assignments, run_experts
+from shardwise.kernels.loss import head_loss
+from shardwise.kernels.mlp import KINDS, Activation, Mlp, activate, activate_backward
+from shardwise.kernels.norm import Norm
+from shardwise.kernels.products import accumulate as add_groups
+from shardwise.kernels.rope import Rotation
+from shardwise.kernels.weight import Backlog, Matrix, Weight
+from shardwise.model.ring import Ring, plan_stops
+
+Draw = Callable[..., Tensor]  # normal numbers of a shape, on the GPU and in the run's precision
+Case = Callable[[str], list[Tensor]]
+ODD = 37
+DOCUMENTS = (700, 1, 59, 2, 1500, 128)  # tokens
+
+
+def norm(draw: Draw, rows: int, widths: list[int], joined: int, centres: bool) -> Iterator[Case]:
+    def case(x: Tensor, d_out: Tensor, gain: Tensor, is_joined: bool, kernel: str) -> list[Tensor]:
+        weights = [_weight(gain) for _ in range(1 + (centres and not is_joined))]
+        out = Norm(weights[0], 1e-5, weights[1] if weights[1:] else None, (lambda mean: mean) if is_joined else None)(x)
+        return [out, *torch.autograd.grad(out, x, d_out), *(each.grad for each in weights)]
+
+    for count in (rows, ODD, 0):
+        for width, is_joined in [(width, False) for width in widths] + [(joined, True)] * bool(joined):
+            yield partial(case, draw(count, width).requires_grad_(), draw(count, width), draw(width), is_joined)
+
+
+def rope(
+    draw: Draw,
+    sequences: int,
+    positions: int,
+    heads: int,
+    kv_heads: int,
+    width: int,
+    first: int,
+    rotated: int,
+    interleaved: bool,
+) -> Iterator[Case]:
+    def case(rotation: Rotation, x: Tensor, kernel: str) -> list[Tensor]:
+        return [rotation.turn(x, sign) for sign in (1.0, -1.0)]
+
+    for length, count in ((positions, heads), (positions, kv_heads), (0, heads)):
+        rotation = Rotation(draw(length, 1, rotated), draw(length, 1, rotated), first, interleaved)
+        yield partial(case, rotation, draw(sequences, length, count, width))
+
+
+def activation(draw: Draw, kind: str, limit: float, rows: int, widths: list[tuple[int, bool]]) -> Iterator[Case]:
+    def case(wide: Tensor, d_inner: Tensor, scale: Tensor | None, kernel: str) -> list[Tensor]:
+        inner, d_wide, again = torch.empty_like(d_inner), torch.empty_like(wide), d_inner.clone()
+        d_scale = None if scale is None else torch.empty_like(scale)
+        activate(inner, wide, scale, KINDS.index(kind), limit)
+        activate_backward(d_wide, d_scale, again, wide, scale, KINDS.index(kind), limit)
+        return [inner, d_wide, again] + ([] if d_scale is None else [d_scale])
+
+    for count in (rows, ODD, 0):
+        for width, gated in widths:
+            wide = draw(count, width * (1 + (kind == "swiglu"))) * (limit or 1)
+            yield partial(case, wide, draw(count, width), draw(count).float() if gated else None)
+
+
+def loss(draw: Draw, rows: int, vocab: int) -> Iterator[Case]:
+    def case(x: Tensor, matrix: Tensor, labels: Tensor, kernel: str) -> list[Tensor]:
+        head, d_loss = _weight(matrix), x.new_ones((), dtype=torch.float32)
+        return [*head_loss(x, Matrix(head), labels, range(vocab), lambda lse: lse, d_loss), head.grad]
+
+    for count in (rows, ODD):
+        x = draw(count, 16)
+        labels = torch.randint(-vocab // 4, vocab, [count], device=x.device).clamp(min=-1)
+        yield partial(case, x, draw(vocab, 16) / 2, labels)
+
+
+def accumulate(draw: Draw, experts: int, hidden: int, inner: int, fp32: bool) -> Iterator[Case]:
+    def case(products: Tensor, ends: Tensor, kernel: str) -> list[Tensor]:
+        total = torch.empty_like(products, dtype=torch.float32 if fp32 else products.dtype)
+        for add in (False, True):
+            add_groups(total, products, ends, add)
+        return [total]
+
+    products = draw(experts, hidden, inner)
+    products[1::2] = torch.nan  # the idle ones
+    yield partial(case, products, torch.arange(experts, dtype=torch.int32, device=products.device) // 2 + 1)
+
+
+def experts(
+    draw: Draw, experts: int, hidden: int, inner: int, kind: str, limit: float, rows: int, top_k: int
+) -> Iterator[Case]:
+    up_EUH = draw(experts, inner * (1 + (kind == "swiglu")), hidden) * hidden**-0.5
+    down_EHI = draw(experts, hidden, inner) * inner**-0.5
+
+    def case(x: Tensor, d_out: Tensor, gates: Tensor, assignments: Assignments, kernel: str) -> list[Tensor]:
+        up, down = _weight(up_EUH), _weight(down_EHI)
+        stack, grads = Mlp(Matrix(up), Matrix(down), Activation(KINDS.index(kind), limit)), (up.grad, down.grad)
+        for _ in range(2):  # the first micro-batch overwrites the gradients, and the second adds to them
+            out = run_experts(x, gates, assignments, stack, False, kernel=kernel)
+            results = [out, *torch.autograd.grad(out, [x, gates], d_out)]
+        up.close_grad()
+        down.close_grad()
+        return [*results, *grads]
+
+    for count, busy in ((rows, slice(None)), (rows + ODD, slice(1, None, 2)), (1, slice(0, 1)), (0, slice(None))):
+        chosen = draw(count, experts).float().topk(top_k).indices
+        served = torch.zeros(experts, dtype=torch.bool, device=chosen.device)
+        served[busy] = True
+        chosen = torch.where(served[chosen], chosen, experts)  # the others' rows go to an expert elsewhere
+        x, gates = draw(count, hidden).requires_grad_(), draw(count, top_k).float().sigmoid().requires_grad_()
+        yield partial(case, x, draw(count, hidden), gates, Assignments(chosen, int((chosen < experts).sum())))
+
+
+def attention(
+    draw: Draw,
+    sequences: int,
+    positions: int,
+    heads: int,
+    kv_heads: int,
+    widths: tuple[int, int],
+    in_ring: bool,
+    window: int = 0,
+    documents: bool = False,
+) -> Iterator[Case]:
+    def case(
+        tensors: list[Tensor], pieces: tuple[range, ...], starts: Sequence[list[int]], kernel: str
+    ) -> list[Tensor]:
+        (d_out, *inputs), alone = tensors, Group((0,), 0)
+        reach = min(window, max(1, 3 * len(pieces[0]) // 2)) if len(pieces) > 1 else window
+        stops = plan_stops(alone, lambda place: pieces, reach, starts, kernel, d_out.device)
+        out = Ring(alone, stops, kernel, reach, widths[0] ** -0.5).attend(*inputs)
+        return [out, *torch.autograd.grad(out, inputs, d_out)]
+
+    # In two pieces, it has the tiles off the diagonal that a ring has, and merges them.
+    for length, count in ((positions, 1 + in_ring), (2 * ODD, 1 + bool(window)), (1, 1)):
+        shapes = (heads, widths[1]), (heads, widths[0]), (kv_heads, widths[0]), (kv_heads, widths[1])
+        tensors = [draw(sequences, length, *shape).transpose(1, 2).requires_grad_() for shape in shapes]
+        pieces = tuple(range(i * length // count, (i + 1) * length // count) for i in range(count))
+        yield partial(case, tensors, pieces, [_starts(length, each) if documents else [0] for each in range(sequences)])
+
+
+def _starts(length: int, sequence: int) -> list[int]:
+    turn = sequence % len(DOCUMENTS)
+    lengths = cycle(DOCUMENTS[turn:] + DOCUMENTS[:turn])
+    return list(takewhile(length.__gt__, running_total(lengths, initial=0)))
+
+
+def _weight(data: Tensor) -> Weight:
+    weight = Weight(Backlog())
+    weight.data, weight.grad = data, torch.empty_like(data, dtype=torch.float32)
+    return weight
+
+
+CASES: dict[str, Callable[..., Iterator[Case]]] = {
+    each.__name__: each for each in (norm, rope, activation, loss, accumulate, experts, attention)
+} | {"masked attention": attention}
