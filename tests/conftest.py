@@ -21,6 +21,16 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command under test wo
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run every trainer of the rig on the stand-in GPU")
+
+
+def pytest_configure(config):
+    import rig
+
+    rig.EVERYTHING_ON_THE_STAND_IN = config.getoption("--stand-in")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

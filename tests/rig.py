@@ -3,11 +3,14 @@
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import cloudpickle
 import numpy as np
 import torch
+from stand_in_gpu import for_new_ranks
+from stand_in_gpu.card import card
 from typer.testing import CliRunner
 
 from shardwise.cli import app
@@ -23,6 +26,7 @@ from shardwise.train.trainer import Trainer
 from shardwise.train.verify.report import Report
 from shardwise.train.verify.run import judged_steps, start_judging
 
+EVERYTHING_ON_THE_STAND_IN = False  # `pytest --stand-in` sets it
 TINY = {
     "model": {
         "layers": 4,
@@ -52,13 +56,17 @@ def _call(pickled, rank):
     return pickle.loads(pickled)(rank)
 
 
-def on_ranks(ranks, function, device="cpu"):
-    """Calls `function(rank)` in each of `ranks` processes that have joined a process group; gives their results."""
-    work = partial(_call, cloudpickle.dumps(function))
-    return launch(work, ranks, Train(device=device), on_event=lambda event: None, timeout_s=180)
+def on_ranks(ranks, function, device="cpu", stand_in=None):
+    """Calls `function(rank)` in each of `ranks` processes that have joined a process group; gives their results.
+
+    With `stand_in`, which is True or the card's options, they run on the stand-in GPU.
+    """
+    work, train = partial(_call, cloudpickle.dumps(function)), Train(device="cuda" if stand_in else device)
+    with for_new_ranks(**{} if stand_in is True else stand_in) if stand_in else nullcontext():
+        return launch(work, ranks, train, on_event=lambda event: None, timeout_s=180)
 
 
-def with_trainers(run, function, pretrained=None):
+def with_trainers(run, function, pretrained=None, stand_in=None):
     """Calls `function(trainer)` on each rank of the run."""
 
     def on_rank(rank):
@@ -66,14 +74,14 @@ def with_trainers(run, function, pretrained=None):
             torch.use_deterministic_algorithms(True)  # fills each new buffer with NaN, which shows if it is read
         return function(Trainer(run, rank.device, pretrained))
 
-    return on_ranks(run.layout.ranks, on_rank, run.train.device)
+    return on_ranks(run.layout.ranks, on_rank, run.train.device, stand_in or EVERYTHING_ON_THE_STAND_IN)
 
 
-def judge(run, dataset=None, steps=3, before_step=None, pretrained=None):
+def judge(run, dataset=None, steps=3, before_step=None, pretrained=None, stand_in=None):
     """The report of `verify` and what was seen in each step. `before_step(trainer, step)` may meddle."""
 
     def on_rank(trainer):
-        report, seen = Report(""), []
+        report, seen, connected = Report(trainer.mesh.device.type), [], set(card.links)
         judging = start_judging(trainer, first_weights(run, pretrained), 1, report)
         observations = judged_steps(trainer, dataset or Dataset.random(run, steps), range(1, steps + 1), judging)
         for step in range(1, steps + 1):
@@ -82,9 +90,11 @@ def judge(run, dataset=None, steps=3, before_step=None, pretrained=None):
             if before_step:
                 before_step(trainer, step)
             seen.append(next(observations))
+        assert card.links == connected, "a link was left to be connected within a step"
+        assert not card.collectives, "a collective was never waited for"
         return report, seen
 
-    return with_trainers(run, on_rank, pretrained)[0]
+    return with_trainers(run, on_rank, pretrained, stand_in)[0]
 
 
 def check_matches_reference(run, **how):
@@ -92,7 +102,8 @@ def check_matches_reference(run, **how):
     report, seen = judge(run, **how)
     assert report.faults[:5] == []
     assert report.agrees
-    assert not report.widened or run.train.precision in ("bf16", "fp16")
+    in_16_bits = run.train.precision in ("bf16", "fp16") or (run.train.precision == "auto" and report.device != "cpu")
+    assert not report.widened or in_16_bits
     return seen
 
 

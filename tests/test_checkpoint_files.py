@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import pytest
@@ -175,3 +176,12 @@ def test_opening_a_checkpoint_needs_no_pytorch():
     save(alone(), 1)
     script = "import sys, shardwise.checkpoint.reader as r; r.open_checkpoint('out').run; exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_manifest_is_format_1_as_any_json_library_would_check_it():
+    save(alone(), 1)
+    path = Path("out/checkpoints/step-000001/manifest.json")
+    fields = json.loads(path.read_text())
+    assert (fields.pop("format"), fields.pop("crc32")) == (1, zlib.crc32(json.dumps(fields, sort_keys=True).encode()))
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2))
+    assert open_checkpoint("out").step == 1

@@ -1,4 +1,4 @@
-"""Without expert parallelism, the host never waits for the GPU inside a step."""
+"""Without expert parallelism, the host never waits for the GPU inside a step. The stand-in GPU counts waits too."""
 
 from functools import partial
 

@@ -117,6 +117,34 @@ def test_the_checker_rejects_a_leak_a_second_free_and_a_missing_reduction():
             check(with_rank(program, 0, broken))
 
 
+UNWARMED = [
+    *((schedule, 4, 1, {}) for schedule in SCHEDULES),
+    *(("gpipe", pp, count, {"ep": 2}) for pp in (2, 8) for count in (2, 16)),
+    *(("interleaved", pp, 16, {"ep": 2, "overlap": True}) for pp in (4, 8)),
+    *((schedule, 4, 2, {"ep": 2}) for schedule in ("1f1b", "zero-bubble", "dualpipe-v")),
+]
+
+
+@pytest.mark.parametrize(("schedule", "pp", "microbatches", "more"), UNWARMED, ids=str)
+def test_the_checker_rejects_a_step_that_would_hang_at_a_first_connection(schedule, pp, microbatches, more):
+    train = {"global_batch": 2 * microbatches, "micro_batch": 1}
+    program = lower(tiny(pp=pp, dp=2, schedule=schedule, chunks=2, model={"layers": 2 * pp}, train=train, **more))
+    with pytest.raises(ProgramError, match="first connection from rank"):
+        check(replace(program, connected=frozenset()))
+
+
+def test_a_link_that_both_ends_come_to_at_once_needs_no_warm_up():
+    program = lower(tiny(pp=2), training=False)
+    check(replace(program, connected=frozenset()))
+
+
+def test_a_schedule_of_the_users_gets_the_links_of_its_own_stages(tmp_path):
+    body = "yield from ((k, m, (2, 0, 3, 1)[rank]) for m in range(microbatches) for k in 'FB')"
+    (tmp_path / "mine.py").write_text(f"def mine(rank, ranks, microbatches, chunks):\n    {body}\n")
+    program = lower(tiny(pp=4, schedule=f"{tmp_path}/mine.py:mine"))
+    assert program.connected == {(1, 3), (3, 0), (0, 2), (3, 1), (0, 3), (2, 0)}
+
+
 def test_the_checker_rejects_sends_that_wait_for_each_other():
     """gloo would buffer these and carry on."""
     program = lower(tiny(pp=2))

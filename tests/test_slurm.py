@@ -3,18 +3,21 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-from rig import command
+from rig import command, succeed
 from runs import losses, steps, train, try_train, wait_until, write_run
 from slurm_cluster import slurm, two_nodes
 
 from shardwise.checkpoint.reader import kept_steps, open_checkpoint
+from shardwise.config.load import make_run
 from shardwise.config.resilience import Slurm
 from shardwise.train.job import Place, first_node, place_in_started_job
-from shardwise.train.slurm import batch_script, gpus_per_node
+from shardwise.train.slurm import batch_script
+from shardwise.train.slurm_nodes import Node, Resources, find_node, resources_for
 
 AWKWARD = """a "b" 'c' $(touch hacked) `touch hacked` #d %j;é"""
 
@@ -40,6 +43,7 @@ def test_a_submitted_run_saves_on_the_time_warning_requeues_itself_and_stops_whe
     job = re.search(r"Submitted job (\d+)", train([*run, *table, f"out={json.dumps(out)}"], slurm=True))[1]
     wait_until(lambda: steps(out))
     assert (job_fact(job, "NodeList"), job_fact(job, "TimeLimit")) == ("node[1-2]", "00:30:00")
+    assert job_fact(job, "MinMemoryNode") == "2G"
     assert f"JobName={AWKWARD}\n" in slurm("scontrol", "show", "job", job)
     slurm("scancel", "--signal=USR1", job)
     (warned_at,) = wait_until(lambda: kept_steps(out) if job_fact(job, "Restarts") == "1" else None)[-1:]
@@ -79,7 +83,9 @@ def stand_in(name, body, monkeypatch):
 
 def script(ranks=2, gpus=0, requeue=True, **table):
     where = {"out": Path("out"), "log": Path("job.log")}
-    return batch_script(Slurm(**table), ["train", AWKWARD], **where, ranks=ranks, gpus=gpus, requeue=requeue)
+    return batch_script(
+        Slurm(**table), ["train", AWKWARD], **where, ranks=ranks, resources=Resources(gpus), requeue=requeue
+    )
 
 
 def test_the_script_requeues_after_a_warning_and_a_few_failures_and_never_otherwise(monkeypatch):
@@ -99,8 +105,15 @@ def test_the_script_requeues_after_a_warning_and_a_few_failures_and_never_otherw
 
 
 def test_the_script_asks_for_the_gpus_that_the_nodes_have_and_runs_in_a_container(monkeypatch):
-    stand_in("sinfo", "printf '(null)\\ngpu:2g.20gb:2\\ngpu:h100:4(S:0-1),nic:8\\n'", monkeypatch)
-    assert (gpus_per_node(Slurm(), "auto"), gpus_per_node(Slurm(), "cpu")) == (4, 0)
+    kinds = [
+        "(null)|32|9000|c1",
+        "gpu:2g.20gb:2|8|9000|m1",
+        "gpu:h100:4(S:0-1),nic:8|96|512000|g[1-9]",
+        "gpu:4|72|770000|h",
+    ]
+    stand_in("sinfo", f"printf '%s\\n' {shlex.join(kinds)}", monkeypatch)
+    stand_in("scontrol", '[ "$3" != g1 ] || echo CPUEfctv=64 CPUTot=96 MemSpecLimit=12000', monkeypatch)
+    assert (find_node(Slurm(), "auto"), find_node(Slurm(), "cpu")) == (Node(4, 64, 500_000), Node(0, 8, 9000))
     text = script(16, 4, account="lab", time="1-00", container="nvcr.io#team/image:1", mounts=("/data",))
     for directive in ("nodes=4", "ntasks=16", "gpus-per-node=4", "account=lab", "time=1-00", "signal=USR1@300"):
         assert f"#SBATCH --{directive}\n" in text
@@ -109,6 +122,36 @@ def test_the_script_asks_for_the_gpus_that_the_nodes_have_and_runs_in_a_containe
     assert re.search(
         r"srun .* apptainer exec --nv .* image.sif python3 -m shardwise", script(2, 4, container="image.sif")
     )
+
+
+def test_a_rank_asks_for_its_gpus_share_of_the_node_and_for_the_memory_that_the_plan_needs():
+    def asked(node, **slurm):
+        table = {"model": {"source": "qwen3-30b-a3b"}, "layout": {"dp": 8, "ep": 8}, "slurm": slurm}
+        resources = resources_for(run := make_run(table), node)
+        text = batch_script(run.slurm, [], out=Path(), log=Path("log"), ranks=8, resources=resources, requeue=False)
+        return dict(re.findall(r"#SBATCH --(cpus-per-task|mem\S*)=(\d+)", text)), resources.warning
+
+    assert asked(Node(8, 112, 2_000_000)) == ({"cpus-per-task": "14", "mem": "2000000"}, "")
+    found, warning = asked(Node(16, 128, 800_000))  # half of the node is less than the copy that a save makes
+    assert 12 * 30.5e9 / 2**20 < int(found["mem"]) < 520_000 and int(found["mem"]) > 400_000 and not warning
+    found, warning = asked(Node(8, 64, 256_000))
+    assert found["mem"] == "256000" and re.search(r"the plan needs 3\d\d\.\d GiB .* has 250\.0", warning)
+    assert asked(Node(8, 64, 256_000), cpus_per_rank=3, options=["--mem-per-gpu=9"])[0] == {
+        "cpus-per-task": "3",
+        "mem-per-gpu": "9",
+    }
+    assert asked(Node(8, 64, 1))[0] == {"cpus-per-task": "8"}
+
+
+def test_a_submission_says_what_it_will_train_on_and_that_export_will_refuse(monkeypatch):
+    stand_in("sbatch", "echo 7", monkeypatch)
+    stand_in("sinfo", "echo 'gpu:8|64|500000|g1'", monkeypatch)
+    Path("found.toml").write_text('out = "out"\n[model]\nlayers = 1\nwindow = 9\nqkv_limit = 3.0\n[layout]\ndp = 16\n')
+    for more in ([], ["slurm.container=image.sif"]):
+        said = succeed("train", "found.toml", "--slurm", *more)
+        assert all(words in said for words in ("fresh, from seed 0", "the demo corpus", "`export` will refuse")), said
+    script = Path("out/slurm/job-1.sh").read_text()
+    assert all(words in script for words in ("--cpus-per-task=8\n", "--mem=500000M\n", "--wait=60 --cpus-per-task=8"))
 
 
 @pytest.mark.parametrize(

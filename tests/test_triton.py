@@ -54,7 +54,9 @@ def passes(device, dtype, in_triton, loads, hidden=24, width=20, rows=9, limit=0
         x, gates = draw(rows, hidden + 1, unit=1)[:, 1:].requires_grad_(), draw(rows, 2).float().requires_grad_()
         chosen = torch.tensor(load)[torch.rand(rows, len(load)).topk(2).indices].to(device)
         assignments, watch = Assignments(chosen, int((chosen < 3).sum())), lambda place, out: seen.append(out)
-        out = run_experts(x, gates, assignments, stack, how.get("recompute", False), watch, in_triton)
+        out = run_experts(
+            x, gates, assignments, stack, how.get("recompute", False), watch, "triton" if in_triton else "grouped"
+        )
         with backlog.deferring(how.get("defer", False)) as jobs:
             results += [out, *torch.autograd.grad(out, [x, gates], draw(hidden, rows).T)]
         assert not jobs or load is not loads[0] or down.grad.isnan().all()
@@ -112,7 +114,7 @@ def test_more_than_two_to_the_31_values():
     chosen = (torch.arange(rows, device="cuda") >= 2**19).long()[:, None]
     for span in (slice(None), slice(-300, None)):  # the last rows have an expert to themselves
         own, gates = x[span].requires_grad_(), torch.ones_like(chosen[span], dtype=torch.float32)
-        out = run_experts(own, gates, Assignments(chosen[span], len(own)), stack, False, triton=True)
+        out = run_experts(own, gates, Assignments(chosen[span], len(own)), stack, False, kernel="triton")
         (d_x,) = torch.autograd.grad(out, own, d_out[span])
         results.append([each.clone() for each in (out[-300:], d_x[-300:], stack.up.weight.grad[1])])
         stack.up.weight.grad.zero_()
@@ -143,7 +145,7 @@ def test_the_kernels_compile_for_an_h100(monkeypatch):
     stack = Mlp(Matrix(weight(empty(128, 2048, 4096))), Matrix(weight(empty(128, 4096, 1024))), Activation(SWIGLU))
     stack.up.weight.claim_grad()  # so that one gradient is added to, and the other overwritten
     x, gates = empty(32768, 4096, requires_grad=True), empty(32768, 8, dtype=torch.float32)
-    out = run_experts(x, gates, Assignments(gates.long(), gates.numel()), stack, False, triton=True)
+    out = run_experts(x, gates, Assignments(gates.long(), gates.numel()), stack, False, kernel="triton")
     out.backward(torch.empty_like(out))  # all on `meta`, where a read by the host would fail
 
     assert len(built) == 8

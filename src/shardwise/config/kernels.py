@@ -49,12 +49,10 @@ def _attention_kernels(run: Run, able: Abilities, precision: Precision) -> list[
         return ["cpu", "plain"]
     widths, fast = (run.model.head_dim, run.model.value_width), able.bf16 and precision != "fp32"
     for_cudnn = widths == (192, 128) or all(width <= 128 and width % 8 == 0 for width in widths)
-    possible = {
-        "cudnn": fast and for_cudnn and (able.grouped or run.train.attention_kernels == "cudnn"),
-        "flash": fast and max(widths) <= 256,
-        "efficient": able.bf16 or precision != "bf16",
-    }
-    return [*filter(possible.get, possible), "plain"]
+    flash = ["flash"] * (fast and max(widths) <= 256)
+    cudnn = ["cudnn"] * bool(flash and (able.grouped or run.train.attention_kernels == "cudnn"))
+    # Only late releases of cuDNN take other widths, so for those it must pass the check before it can come first.
+    return [*(cudnn + flash if for_cudnn else flash + cudnn), "efficient", "plain"]
 
 
 def _expert_kernels(run: Run, able: Abilities, precision: Precision) -> list[str]:

@@ -84,9 +84,10 @@ def local_rank() -> int:
     """On GPUs, the number of this rank's own among those that it sees."""
     if _own_gpu:
         return _own_gpu[0]
-    if place := place_in_started_job():
-        return 0 if torch.cuda.device_count() == 1 and dist.is_initialized() and _on_gpus() else place.local_rank
-    return int(os.environ.get("LOCAL_RANK", 0))
+    if dist.is_initialized() and _on_gpus() and (torch.cuda.current_device() or torch.cuda.device_count() == 1):
+        return torch.cuda.current_device()  # which the script has set, or the only one that it sees
+    place = place_in_started_job()
+    return place.local_rank if place else int(os.environ.get("LOCAL_RANK", 0))
 
 
 def job_device() -> torch.device:

@@ -113,8 +113,9 @@ def _check_progress(program: Program) -> None:
         for each in done:
             ranks[each].advance()
         moved.extend(done)
-    if stuck := [f"rank {index} is stuck in {rank}" for index, rank in enumerate(ranks) if rank.now]:
-        raise ProgramError(f"deadlock: {'; '.join(stuck[:4])}")
+    stuck = sorted((rank for rank in ranks if rank.now), key=lambda rank: not rank.unconnected)
+    if stuck:
+        raise ProgramError("deadlock: " + "; ".join(f"rank {rank.index} is stuck in {rank}" for rank in stuck[:4]))
 
 
 def _deliver(ranks: list[_Rank], sender: int, receiver: int) -> None:

@@ -103,6 +103,8 @@ def _resume(run: Run, folder: RunFolder) -> Start:
         return unsaved
     check_tokenizer(run, folder.path)
     inherited = inheritance(run, newest)
+    if newest.run.train.expert_kernels == "pytorch" and "expert_kernels" not in run.train.model_fields_set:
+        inherited["train"] = {"expert_kernels": "pytorch"}  # as in every checkpoint from before the kernel check
     if run.checkpoint.branch and not run.checkpoint.branch_step:
         inherited["checkpoint"] = {"branch_step": newest.run.checkpoint.branch_step}
     steps, surplus = folder.shelf.steps()[::-1], surplus_tokens(run, newest)

@@ -111,11 +111,12 @@ def experts(
         down.close_grad()
         return [*results, *grads]
 
-    for count, busy in ((rows, slice(None)), (rows + ODD, slice(1, None, 2)), (1, slice(0, 1)), (0, slice(None))):
-        chosen = draw(count, experts).float().topk(top_k).indices
-        served = torch.zeros(experts, dtype=torch.bool, device=chosen.device)
+    for count, busy in ((rows, slice(None)), (rows + ODD, slice(1, None, 2)), (ODD, slice(0, 1)), (0, slice(None))):
+        scores = draw(count, experts).float()
+        served = torch.zeros(experts, dtype=torch.bool, device=scores.device)
         served[busy] = True
-        chosen = torch.where(served[chosen], chosen, experts)  # the others' rows go to an expert elsewhere
+        chosen = (scores + 100 * served).topk(top_k).indices
+        chosen = torch.where(served[chosen], chosen, experts)  # the choices that are left go to an expert elsewhere
         x, gates = draw(count, hidden).requires_grad_(), draw(count, top_k).float().sigmoid().requires_grad_()
         yield partial(case, x, draw(count, hidden), gates, Assignments(chosen, int((chosen < experts).sum())))
 
@@ -138,7 +139,8 @@ def attention(
         reach = min(window, max(1, 3 * len(pieces[0]) // 2)) if len(pieces) > 1 else window
         stops = plan_stops(alone, lambda place: pieces, reach, starts, kernel, d_out.device)
         out = Ring(alone, stops, kernel, reach, widths[0] ** -0.5).attend(*inputs)
-        return [out, *torch.autograd.grad(out, inputs, d_out)]
+        d_q, d_k, d_v = torch.autograd.grad(out, inputs, d_out)
+        return [out, d_q, d_k, d_v] if out.shape[2] > 1 else [out, d_v]  # with one key, the others are rounding alone
 
     # In two pieces, it has the tiles off the diagonal that a ring has, and merges them.
     for length, count in ((positions, 1 + in_ring), (2 * ODD, 1 + bool(window)), (1, 1)):

@@ -8,6 +8,7 @@ from shardwise.config.run import Run
 from shardwise.train.job import place_in_started_job
 
 Sizes = dict[str, Any]  # the arguments of a function in `cases.py`
+FEWEST_ROWS = 64  # or one unlucky rounding could pass for a fault
 MOST_ROWS, MOST_POSITIONS, MOST_WEIGHTS = 2**14, 2**13, 2**27  # so that a check is quick, and fits any GPU
 
 
@@ -32,9 +33,9 @@ def refuse_impossible_kernels(run: Run) -> None:
 
 def sizes_of(job: str, run: Run) -> Sizes:
     """The widths of the rank with the largest slices. Only counts of tokens and of experts are cut down."""
-    model, layout, rows = run.model, run.layout, min(run.rank_tokens, MOST_ROWS)
+    model, layout, rows = run.model, run.layout, _within(run.rank_tokens, MOST_ROWS)
     heads = {"heads": model.heads // layout.tp, "kv_heads": max(1, model.kv_heads // layout.tp)}
-    positions = min(run.train.seq_len // layout.cp, MOST_POSITIONS)
+    positions = _within(run.train.seq_len // layout.cp, MOST_POSITIONS)
     tokens = {"sequences": max(1, min(run.micro_batch, MOST_ROWS // positions)), "positions": positions}
     activation = {"kind": model.activation, "limit": model.swiglu_limit}
     match job:
@@ -59,11 +60,15 @@ def sizes_of(job: str, run: Run) -> Sizes:
         case "experts":
             stack, held = _stack(run), max(layer.experts for layer in model.moe_layers) // layout.ep
             top_k = min(model.top_k, stack["experts"])
-            rows = min(MOST_ROWS, run.rank_tokens * layout.etp * model.top_k * stack["experts"] // held // top_k)
-            return stack | activation | {"rows": max(1, rows), "top_k": top_k}
+            rows = _within(run.rank_tokens * layout.etp * model.top_k * stack["experts"] // held // top_k, MOST_ROWS)
+            return stack | activation | {"rows": rows, "top_k": top_k}
     windows = model.window if isinstance(model.window, tuple) else (model.window,)
     masks = {"window": max(windows), "documents": run.data.document_masks} if job == "masked attention" else {}
     return tokens | heads | masks | {"widths": (model.head_dim, model.value_width), "in_ring": layout.cp > 1}
+
+
+def _within(count: int, most: int) -> int:
+    return min(max(count, FEWEST_ROWS), most)
 
 
 def _stack(run: Run) -> Sizes:

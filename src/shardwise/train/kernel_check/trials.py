@@ -100,7 +100,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     if not expected.numel():
         return 0
     difference, expected = actual.detach().float() - expected.detach(), expected.detach().float()
-    overall, worst = (difference.norm(order) / expected.norm(order).clamp(min=1e-2) for order in (2, torch.inf))
+    overall, worst = (difference.norm(order) / expected.norm(order).clamp(min=1e-20) for order in (2, torch.inf))
     return float(torch.maximum(overall, worst / 4))
 
 

@@ -1,0 +1,193 @@
+"""What happens between a job's start and its first step: the rendezvous, the devices, the groups and the network."""
+
+import multiprocessing
+import os
+import re
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from rig import tiny, with_trainers
+from runs import free_port, train, try_train, write_run
+from stand_in_gpu import environment, for_new_ranks, install
+
+import shardwise
+from shardwise.config.run import Train
+from shardwise.errors import InputError, RunError
+from shardwise.sweep.verdict import one_line
+from shardwise.train import network_check
+from shardwise.train.failure import OutOfMemory, failure_of, gist
+from shardwise.train.job import Place
+from shardwise.train.launch import launch
+from shardwise.train.local import start_fork_server
+from shardwise.train.meeting import Meeting
+
+NCCL_ERROR = """\
+NCCL error in: /pytorch/torch/csrc/distributed/c10d/NCCLUtils.cpp:94, {}, NCCL version 2.28.9
+ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.
+Last error:
+{}
+Exception raised from create at NCCLUtils.cpp:94 (most recent call first):
+frame #0: c10::Error::Error"""
+
+
+def in_processes(function, arguments):
+    start_fork_server()
+    with multiprocessing.get_context("forkserver").Pool(len(arguments), maxtasksperchild=1) as pool:
+        return pool.map_async(function, arguments, chunksize=1).get(180)
+
+
+def _meet(port, ranks, limits, own):
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    patience = timedelta(seconds=120)
+
+    def join(rank):
+        meeting = Meeting(Place(rank, ranks, 0, 1), patience.seconds, patience)
+        relay = meeting.connect()  # as for the heartbeats
+        relay.add("here", 1)
+        while relay.add("here", 0) < ranks:
+            time.sleep(0.5)
+        relay.add("gone", 1)
+        while rank == 0 and relay.add("gone", 0) < ranks:
+            time.sleep(0.1)
+        return meeting.attempt
+
+    with ThreadPoolExecutor(len(own)) as threads:
+        return list(threads.map(join, own))
+
+
+def test_1024_ranks_meet_under_a_soft_limit_of_1024_files():
+    limits = 1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    shares = [range(1), *(range(first, 1024, 4) for first in range(1, 5))]
+    attempts = in_processes(partial(_meet, free_port(), 1024, limits), shares)
+    assert [each for share in attempts for each in share] == [1] * 1024
+
+
+def test_a_hard_limit_that_is_too_low_is_named_at_once():
+    with pytest.raises(RunError, match="needs 2,304 open files for 1,024 ranks, and the hard limit here is 1,024"):
+        in_processes(partial(_meet, free_port(), 1024, (1024, 1024)), [range(1)])
+
+
+@pytest.mark.parametrize(
+    ("function", "place"),
+    [("new_subgroups_by_enumeration", "the making of the pp groups"), ("init_process_group", "job's process group")],
+)
+def test_a_rank_that_hangs_while_groups_are_made_is_named(function, place):
+    write_run()
+    plant = (
+        f"import time, torch.distributed as dist\nif card.rank == 2: dist.{function} = lambda *a, **k: time.sleep(600)"
+    )
+    with for_new_ranks(plant=plant, gpus=0):
+        outcome = try_train("layout.dp=2 layout.pp=2 watch.timeout=3")
+    assert re.search(rf"rank 2 is frozen in .*{place}.*; 3 ranks wait", str(outcome.error))
+
+
+def _device(rank):
+    return str(rank.device), torch._C._accelerator_getAllocatorSettings()
+
+
+def devices(wanted="auto", **card):
+    with for_new_ranks(**card):
+        return [device for device, _ in launch(_device, 4, Train(device=wanted), print)]
+
+
+def test_each_rank_finds_a_gpu_of_its_own_however_they_are_shown_to_it():
+    assert devices() == [f"cuda:{index}" for index in range(4)]
+    assert devices(ranks_per_node=2, gpus=2) == ["cuda:0", "cuda:1"] * 2
+    assert devices(bound=True) == ["cuda:0"] * 4
+    assert devices(gpus=3) == devices(gpus=0) == devices("cpu") == ["cpu"] * 4
+
+
+def test_a_node_that_lacks_gpus_ends_the_job_and_is_named():
+    with pytest.raises(InputError, match=r"on node1 PyTorch sees 0 for 2 rank\(s\), from rank 2 on"):
+        devices(ranks_per_node=2, plant="card.gpus *= card.rank < 2")
+    with pytest.raises(InputError, match=r"on node0 PyTorch sees 1 for 2 rank.*train.device = 'cpu'"):
+        devices(ranks_per_node=2, plant="card.gpus = 1 + card.rank // 2")
+    with pytest.raises(InputError, match="PyTorch sees 3 for 4 rank"):
+        devices("cuda", gpus=3)
+
+
+def _script(port, rank):
+    os.environ.update(environment(bound=True), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    install(rank)
+    model = torch.nn.Linear(2, 2)
+    settings = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam"}}
+    engine = shardwise.initialize(model=model, config=settings)[0]
+    dist.barrier()
+    return dist.get_backend(), str(engine.device), engine.local_rank
+
+
+def test_the_library_finds_the_gpus_that_a_scheduler_has_bound_its_ranks_to():
+    assert in_processes(partial(_script, free_port()), range(2)) == [("nccl", "cuda:0", 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("", "expandable_segments:True"),
+        ("max_split_size_mb:64", "max_split_size_mb:64,expandable_segments:True"),
+        ("expandable_segments:False", None),
+    ],
+)
+def test_segments_are_expandable_unless_the_user_says_otherwise(given, expected):
+    with for_new_ranks(plant=f"import os\nos.environ['PYTORCH_CUDA_ALLOC_CONF'] = {given!r}"):
+        ((_, settings),) = launch(_device, 1, Train(), print)
+    assert settings == expected if expected else "True" not in settings
+
+
+def test_nccls_own_cause_is_kept():
+    cause = "socketStartConnect: Connect to 192.0.2.7<41234> failed : Software caused connection abort"
+    error = dist.DistBackendError(NCCL_ERROR.format("unhandled system error", cause))
+    assert gist(error).endswith(f"NCCL version 2.28.9; NCCL's last error: {cause}")
+    try:
+        raise error
+    except dist.DistBackendError:
+        assert one_line(str(failure_of(3, error))).endswith(cause)
+    full = failure_of(
+        3, dist.DistBackendError(NCCL_ERROR.format("unhandled cuda error", "Cuda failure 'out of memory'"))
+    )
+    assert isinstance(full, OutOfMemory)
+    assert "Cuda failure 'out of memory'" in str(full)
+
+
+def network_findings(ranks, ep, **card):
+    def check(trainer):
+        network_check.BYTES["cuda"] = 2**23
+        return network_check.check_network(trainer.run, trainer.mesh, nullcontext)
+
+    model = {"layers": 1, "experts": ep}
+    run = tiny(dp=ranks, ep=ep, model=model, train={"global_batch": ranks}, cluster={"name": "h100"})
+    first, *others = with_trainers(run, check, stand_in=card or True)
+    assert not any(others)
+    assert re.fullmatch(rf"all-to-all among {ep} ranks: [\d.]+ GB/s a rank, where the plan assumes [\d.]+", first[0])
+    return first[1:]
+
+
+def test_a_sound_network_gets_no_warning():
+    assert network_findings(2, 2) == network_findings(3, 3, ranks_per_node=1) == []
+
+
+def test_a_network_of_sockets_is_named():
+    (warning,) = network_findings(4, 4, ranks_per_node=2, network_gb_s=1.6)
+    assert re.search(r"the network is [12]\d times as slow as planned.*sockets", warning)
+
+
+@pytest.mark.parametrize(("ranks", "ep", "per_node", "slow"), [(3, 3, 1, 0), (4, 4, 1, 2), (6, 2, 2, 1)])
+def test_one_slow_node_is_named(ranks, ep, per_node, slow):
+    (warning,) = network_findings(ranks, ep, ranks_per_node=per_node, slow_nodes=[slow])
+    assert f"the all-to-all of node{slow} is" in warning
+
+
+def test_cpu_ranks_check_the_network_only_between_machines():
+    write_run()
+    assert "all-to-all" not in train("layout.dp=2 layout.ep=2 train.steps=1")
+    with for_new_ranks(gpus=0, ranks_per_node=1):
+        assert "all-to-all among 2 ranks" in train("layout.dp=2 layout.ep=2 train.steps=1 train.global_batch=2 out=far")
