@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check-js benchmark gpu docs reference
+.PHONY: demo test check-js benchmark gpu wheels docs reference
 
 # DEMO holds overrides, as in `make demo DEMO=train.steps=20`.
 demo: .venv/installed
@@ -28,8 +28,19 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.step_speed
 	$(BIN)/python -m benchmarks.viewer
 
-gpu: .venv/installed-dev
-	$(BIN)/python -m benchmarks.gpu
+# A machine with GPUs often has no network, and a PyTorch of its own. That is then used, with the wheels from below.
+gpu:
+	@if [ ! -e .venv/installed-dev ] && $(PYTHON) -c 'import torch, transformers, pytest' 2>/dev/null; \
+	then $(PYTHON) -m benchmarks.gpu $(GPU); \
+	else $(MAKE) .venv/installed-dev && $(BIN)/python -m benchmarks.gpu $(GPU); fi
+
+# What such a machine may lack, for its Python and its processor.
+WHEELS_PYTHON ?= 3.12
+WHEELS_MACHINE ?= x86_64
+wheels:
+	$(PYTHON) -m pip download --dest wheels --constraint requirements-dev.txt --only-binary=:all: \
+		--python-version $(WHEELS_PYTHON) $(foreach glibc,2014 _2_17 _2_28,--platform manylinux$(glibc)_$(WHEELS_MACHINE)) \
+		pydantic tomli-w hjson cloudpickle psutil
 
 # `make test` builds the site just as strictly, and tries its search.
 docs: .venv/installed-dev

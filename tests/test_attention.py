@@ -34,7 +34,8 @@ def pairs_of(tile):
             if tile.edges:
                 start = sequence * len(queries)
                 first = max(first, tile.edges[bisect_right(tile.edges, start + i) - 1] - start)
-            assert (seen := keys[first : own + 1 if tile.causal else None])
+            seen = keys[first : own + 1 if tile.causal else None]
+            assert seen
             yield from ((sequence, query, key) for key in seen)
 
 

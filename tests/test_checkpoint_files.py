@@ -146,7 +146,7 @@ DAMAGE = {
     "a lost manifest": (lambda at: (at / "manifest.json").unlink(), "manifest.json is missing"),
     "an empty manifest": (lambda at: (at / "manifest.json").write_text(""), "cut short"),
     "a digit of the manifest": (
-        lambda at: flip_byte(at / "manifest.json", (at / "manifest.json").read_text().index('"position":') + 12),
+        lambda at: flip_byte(at / "manifest.json", (at / "manifest.json").read_text().index('"position":') + 13),
         "manifest.json does not match its checksum",
     ),
 }

@@ -62,3 +62,15 @@ def test_an_install_trains_plans_and_draws(packaged, tmp_path):
     assert json.loads(installed(program, "plan", "city-1024", "--json"))["fits"]
     installed(program, "view", "runs/demo")
     assert 'id="city"' in Path("runs/demo/view.html").read_text()
+
+
+def test_what_runs_leave_in_a_checkout_does_not_reach_the_linter():
+    root = Path(__file__).parents[1]
+    shutil.copy(root / "pyproject.toml", ".")
+    shutil.copytree(root / "tests", "tests", ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in ("runs", "sweeps", "rig", "models/mine"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "modelling.py").write_text("import os,sys")
+    for check in (["check"], ["format", "--check"]):
+        done = subprocess.run([sys.executable, "-m", "ruff", *check, "--no-cache", "."], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout

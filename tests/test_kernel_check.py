@@ -39,11 +39,11 @@ def run_file(own_folder):
 
 
 def test_a_wrong_kernel_and_a_crashing_one_are_left_out_and_the_run_goes_on_and_keeps_its_choice():
-    faulty = {"name": "Faulty", "plant": NO_TRITON + OPERATORS + WRONG_CUDNN + CRASHING_GROUPS}
+    faulty = {"name": "Faulty H100", "plant": NO_TRITON + OPERATORS + WRONG_CUDNN + CRASHING_GROUPS}
     with for_new_ranks(**faulty):
         said = train(f"{ON_GPUS} layout.dp=2 train.stop_at=2")
-    assert re.search(r"attention on Faulty: cudnn left out, as it differs from the plain form by 0\.\d", said)
-    assert "experts on Faulty: grouped left out, as it crashed its process by SIGABRT" in said
+    assert re.search(r"attention on Faulty H100: cudnn left out, as it differs from the plain form by 0\.\d", said)
+    assert "experts on Faulty H100: grouped left out, as it crashed its process by SIGABRT" in said
     assert "attention: flash; experts: loop; compiled: norm, rope, activation, loss" in said
 
     cached = {each.trial.path: each.trial.path.stat().st_mtime_ns for each in kept_verdicts()}
@@ -51,10 +51,10 @@ def test_a_wrong_kernel_and_a_crashing_one_are_left_out_and_the_run_goes_on_and_
         assert "cudnn left out" in train(f"{ON_GPUS} layout.dp=2 train.stop_at=1 out=again")
     assert cached == {each.trial.path: each.trial.path.stat().st_mtime_ns for each in kept_verdicts()}
     shown = json.loads(shardwise("env", "--json").stdout)["kernel checks"]
-    assert any(line.startswith("Faulty; shardwise") and "torch 2." in line for line in shown.values())
+    assert any(line.startswith("Faulty H100; shardwise") and "torch 2." in line for line in shown.values())
     assert any(re.match(r"grouped left out, as it crashed.*; loop [\d.]+ ms \(bf16", line) for line in shown.values())
 
-    with for_new_ranks(name="Sound", plant=NO_TRITON):  # on which a new run would take cuDNN and grouped products
+    with for_new_ranks(name="Sound H100", plant=NO_TRITON):  # on which a new run would take cuDNN and grouped products
         assert "attention: flash; experts: loop" in train(f"{ON_GPUS} layout.dp=2")
         assert "attention: cudnn; experts: grouped" in train(f"{ON_GPUS} layout.dp=2 train.stop_at=1 out=new")
     assert open_checkpoint("out").kernels["experts"] == "loop"
@@ -106,7 +106,7 @@ LATENT = {"kv_rank": 16, "q_rank": 24, "kv_heads": 4, "head_dim": 24, "value_dim
     "options",
     [
         {"model": LATENT | {"qk_norm": "none", "window": 20, "swiglu_limit": 7.0, "shared_ffn": 16}, "cp": 2},
-        {"model": {"qk_norm": "whole", "norm": "layer", "activation": "relu", "top_k": 1}, "tp": 2, "ep": 2}
+        {"model": {"qk_norm": "whole", "norm": "layer", "activation": "gelu", "top_k": 1}, "tp": 2, "ep": 2}
         | {"data": {"document_masks": True}, "train": {"master_weights": "16-bit", "seq_len": 80}},
     ],
     ids=["latent-window-ring", "documents"],

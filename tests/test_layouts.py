@@ -163,21 +163,39 @@ def test_sixteen_bit_layouts_match_one_process(precision, layout, master_weights
     [
         {},
         {"offload": True, "recompute": "full"},
-        {"model": {"window": 11}},
+        {"model": {"window": 11}, "data": {"document_masks": True}},
+        {
+            "model": {
+                "kv_rank": 16,
+                "kv_heads": 4,
+                "head_dim": 24,
+                "value_dim": 16,
+                "rope": {"width": 8},
+                "qk_norm": "none",
+            }
+        },
         {"optimizer": {"name": "muon", "muon_precision": "fp32"}},
     ],
     ids=name_of,
 )
 def test_one_gpu_matches_the_cpu_reference(precision, extras):
     def small_tiles(trainer, step):
-        ring.TILE = 4  # so that a window leaves some tiles unmasked, for flash attention
+        ring.TILE = 4  # for fp32, whose masks have no fused kernel
 
     check_matches_reference(tiny(train={"device": "cuda", "precision": precision}, **extras), before_step=small_tiles)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "layout", [{"dp": 2, "ep": 2, "zero": 3}, {"tp": 2, "etp": 2}, {"cp": 2}, {"pp": 2}], ids=name_of
+    "layout",
+    [
+        {"dp": 2, "ep": 2, "zero": 3},
+        {"tp": 2, "etp": 2},
+        {"cp": 2},
+        {"cp": 2, "data": {"document_masks": True}},
+        {"pp": 2},
+    ],
+    ids=name_of,
 )
 def test_two_gpus_match_the_cpu_reference(layout):
     if torch.cuda.device_count() < 2:

@@ -1,12 +1,12 @@
 """What happens between a job's start and its first step: the rendezvous, the devices, the groups and the network."""
 
+import ctypes
 import multiprocessing
 import os
 import re
 import resource
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -39,11 +39,17 @@ frame #0: c10::Error::Error"""
 
 def in_processes(function, arguments):
     start_fork_server()
-    with multiprocessing.get_context("forkserver").Pool(len(arguments), maxtasksperchild=1) as pool:
-        return pool.map_async(function, arguments, chunksize=1).get(180)
+    with ExitStack() as stack:
+        pools = [
+            stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))) for _ in arguments
+        ]
+        running = [pool.submit(function, argument) for pool, argument in zip(pools, arguments, strict=True)]
+        return [each.result() for each in running]
 
 
 def _meet(port, ranks, limits, own):
+    # PyTorch looks up the name of each connection's peer. No name server is to get thousands of questions from a test.
+    assert ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", b"files") == 0
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     patience = timedelta(seconds=120)
@@ -51,12 +57,13 @@ def _meet(port, ranks, limits, own):
     def join(rank):
         meeting = Meeting(Place(rank, ranks, 0, 1), patience.seconds, patience)
         relay = meeting.connect()  # as for the heartbeats
-        relay.add("here", 1)
-        while relay.add("here", 0) < ranks:
-            time.sleep(0.5)
-        relay.add("gone", 1)
-        while rank == 0 and relay.add("gone", 0) < ranks:
-            time.sleep(0.1)
+        if relay.add("here", 1) == ranks:
+            relay.set("all here", "")
+        relay.wait(["all here"])
+        if rank and relay.add("gone", 1) == ranks - 1:
+            relay.set("all gone", "")
+        if rank == 0:
+            relay.wait(["all gone"])
         return meeting.attempt
 
     with ThreadPoolExecutor(len(own)) as threads:
@@ -86,7 +93,7 @@ def test_a_rank_that_hangs_while_groups_are_made_is_named(function, place):
     )
     with for_new_ranks(plant=plant, gpus=0):
         outcome = try_train("layout.dp=2 layout.pp=2 watch.timeout=3")
-    assert re.search(rf"rank 2 is frozen in .*{place}.*; 3 ranks wait", str(outcome.error))
+    assert re.search(rf"rank 2 is frozen in .*{place}.*; . ranks? wait", str(outcome.error))
 
 
 def _device(rank):

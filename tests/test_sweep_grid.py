@@ -10,7 +10,7 @@ from shardwise.config.load import load_run, load_table, to_toml
 from shardwise.plan.planner import plan
 from shardwise.sweep import forecast
 from shardwise.sweep.forecast import Forecaster
-from shardwise.sweep.grid import Grid
+from shardwise.sweep.grid import Grid, make_trial
 
 LLAMA = ["model.source=llama-3.1-8b", "train.seq_len=4096", "train.global_batch=64", "train.steps=10"]
 
@@ -151,3 +151,11 @@ def test_a_bad_sweep_is_refused_before_any_trial(overrides, complaint):
     assert complaint in said
     assert "made-up" not in said
     assert not Path("out").exists()
+
+
+def test_a_trial_keeps_the_name_that_stored_sweeps_gave_it_whichever_expert_kernels_were_the_default():
+    def name(**train):
+        return make_trial({"model": {"source": "tiny-moe"}, "train": train}, {}).row["run_name"]
+
+    assert name() == name(expert_kernels="pytorch") == "dp1_tp1_pp1_mbs16_ga1_sl256_7a73aeb4df"
+    assert len({name(), name(expert_kernels="auto"), name(expert_kernels="triton")}) == 3

@@ -18,14 +18,14 @@ SAME_WORK = 2e-2  # a few roundings to bf16
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the rows, their experts and their gates
 
 
-def ours(up_EUH: Tensor, down_EHI: Tensor, triton: bool) -> Layer:
+def ours(up_EUH: Tensor, down_EHI: Tensor, kernel: str) -> Layer:
     grads = [torch.empty_like(each, dtype=torch.float32) for each in (up_EUH, down_EHI)]
 
     def layer(x_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
         up, down = Weight(Backlog()), Weight(Backlog())  # new ones overwrite their gradients, as the peer does
         up.data, down.data, up.grad, down.grad = up_EUH, down_EHI, *grads
         stack = Mlp(Matrix(up), Matrix(down), Activation(SWIGLU))
-        return run_experts(x_NH, gates_NK, Assignments(chosen_NK, chosen_NK.numel()), stack, False, triton=triton)
+        return run_experts(x_NH, gates_NK, Assignments(chosen_NK, chosen_NK.numel()), stack, False, kernel=kernel)
 
     return layer
 
@@ -61,7 +61,9 @@ def main(device: torch.device) -> None:
         return x_NH.grad
 
     layers = {
-        name: peer(up_EUH, down_EHI) if name == PEER else ours(up_EUH, down_EHI, name == "triton")
+        name: peer(up_EUH, down_EHI)
+        if name == PEER
+        else ours(up_EUH, down_EHI, "triton" if name == "triton" else "grouped")
         for name in entrants(device)
     }
     expected = both_ways(layers["pytorch"]).float()

@@ -44,7 +44,8 @@ def flops_of(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
     if name.startswith("flash_attention"):
         left, edges = named.get("window_size_left"), named["cum_seq_q"]
         q, k, window = q.transpose(-3, -2), k.transpose(-3, -2), 0 if left is None else left + 1
-    causal, documents = bool(named.get("causal") or named.get("is_causal")), [] if edges is None else edges.tolist()
+    causal = bool(named.get("causal") or named.get("is_causal"))
+    documents = [] if edges is None else _aten._to_copy(edges, device=torch.device("cpu")).tolist()  # also from `meta`
     scores = q.shape[-3] * twice_the_scores(len(q), q.shape[-2], k.shape[-2], causal, window, documents)
     return int(scores * (3 * q.shape[-1] + 2 * v.shape[-1] if backward else q.shape[-1] + v.shape[-1]))
 

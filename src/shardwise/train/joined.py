@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 import torch.distributed as dist
 from pydantic import BaseModel
 
-from shardwise.comm.rendezvous import POLL_S
+from shardwise.comm.rendezvous import POLL_S, wait_for
 from shardwise.config.resilience import Watch
 from shardwise.config.run import Train
 from shardwise.errors import InputError, RunError
@@ -77,8 +77,7 @@ class JoinedJob:
     def decide(self, kind: type[Decision], decide: Callable[[], Decision]) -> Decision:
         if self._place.rank == 0:
             self._store.set(kind.__name__, decide().model_dump_json())
-        while not self._store.check([kind.__name__]):
-            time.sleep(POLL_S)
+        wait_for(self._store, [kind.__name__], self._place.ranks)
         return kind.model_validate_json(self._store.get(kind.__name__))
 
     def run(

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwise.comm.rendezvous import POLL_S
+from shardwise.comm.rendezvous import pauses
 from shardwise.config.computer import allow_many_files
 from shardwise.errors import RunError
 from shardwise.train.failure import gist
@@ -86,10 +86,11 @@ class Meeting:
 
     def _wait(self, ready: Callable[[], bool], absent: Callable[[], int]) -> None:
         deadline = time.monotonic() + self._patience_s
-        while not ready():
+        for _ in pauses(self._place.ranks if self._place.rank else 1):
+            if ready():
+                return
             if time.monotonic() > deadline:
                 raise RunError(
                     f"rank {absent()} has not come to the job's store at {self.address} in {self._patience_s:g} s; "
                     "see what it printed, and that its machine can reach that address"
                 )
-            time.sleep(POLL_S)
