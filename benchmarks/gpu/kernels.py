@@ -28,9 +28,7 @@ def main(runs: Mapping[str, Run]) -> bool:
     for name, run in runs.items():
         known, begun = kept_verdicts(), time.monotonic()
         (choice,) = launch(attrgetter("choice"), 1, Train(device="cuda"), print, kernels=KernelRequest(run))
-        print(
-            f"{name}, checked in {time.monotonic() - begun:.0f} s:\n\n| job | chosen | forward and backward |\n|---|---|---|"
-        )
+        print(f"{name}, checked in {time.monotonic() - begun:.0f} s:\n\n| job | chosen | tried |\n|---|---|---|")
         new = [each for each in kept_verdicts() if each not in known]
         for job, kernel in choice.kernels.items():
             print(f"| {job} | {kernel} | {'; '.join(sorted(str(each) for each in new if each.trial.job == job))} |")
