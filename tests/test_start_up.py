@@ -97,7 +97,7 @@ def test_a_rank_that_hangs_while_groups_are_made_is_named(function, place):
 
 
 def _device(rank):
-    return str(rank.device), torch._C._accelerator_getAllocatorSettings()
+    return str(rank.device), os.environ.get("TOLD_THE_ALLOCATOR")
 
 
 def devices(wanted="auto", **card):
@@ -145,9 +145,14 @@ def test_the_library_finds_the_gpus_that_a_scheduler_has_bound_its_ranks_to():
     ],
 )
 def test_segments_are_expandable_unless_the_user_says_otherwise(given, expected):
-    with for_new_ranks(plant=f"import os\nos.environ['PYTORCH_CUDA_ALLOC_CONF'] = {given!r}"):
+    plant = f"""
+import os, torch
+os.environ["PYTORCH_CUDA_ALLOC_CONF"], tell = {given!r}, torch._C._accelerator_setAllocatorSettings
+torch._C._accelerator_setAllocatorSettings = lambda text: (tell(text), os.environ.update(TOLD_THE_ALLOCATOR=text))
+"""
+    with for_new_ranks(plant=plant):
         ((_, settings),) = launch(_device, 1, Train(), print)
-    assert settings == expected if expected else "True" not in settings
+    assert settings == expected
 
 
 def test_nccls_own_cause_is_kept():

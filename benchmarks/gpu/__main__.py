@@ -44,7 +44,7 @@ def parts(cpu: bool) -> dict[str, Part]:
     testing = "pytest", "transformers"
     return {
         "env": Part(0.1, ["-m", "shardwise", "env"]),
-        "fine-tune": Part(0.3, [*pytest, "-s", f"tests/test_stand_in.py::{FINE_TUNE}"], testing),
+        "fine-tune": Part(0.4, [*pytest, "-s", f"tests/test_stand_in.py::{FINE_TUNE}"], testing),
         "kernels": Part(0.25, ["-m", "benchmarks.gpu.kernels", device]),
         "tests": Part(0.25, [*pytest, "-mgpu", f"-knot {FINE_TUNE}", *workers, *files], testing),
         "step": Part(0.35, ["-m", "benchmarks.gpu.step", device]),
