@@ -46,17 +46,15 @@ def test_a_wrong_kernel_and_a_crashing_one_are_left_out_and_the_run_goes_on_and_
     assert "experts on Faulty H100: grouped left out, as it crashed its process by SIGABRT" in said
     assert "attention: flash; experts: loop; compiled: norm, rope, activation, loss" in said
 
-    cached = {each.trial.path: each.trial.path.stat().st_mtime_ns for each in kept_verdicts()}
-    with for_new_ranks(**faulty):
-        assert "cudnn left out" in train(f"{ON_GPUS} layout.dp=2 train.stop_at=1 out=again")
-    assert cached == {each.trial.path: each.trial.path.stat().st_mtime_ns for each in kept_verdicts()}
+    cached = {each.trial.path: each.trial.path.stat().st_mtime_ns for each in kept_verdicts() if each.lasting}
     shown = json.loads(shardwise("env", "--json").stdout)["kernel checks"]
     assert any(line.startswith("Faulty H100; shardwise") and "torch 2." in line for line in shown.values())
     assert any(re.match(r"grouped left out, as it crashed.*; loop [\d.]+ ms \(bf16", line) for line in shown.values())
 
-    with for_new_ranks(name="Sound H100", plant=NO_TRITON):  # on which a new run would take cuDNN and grouped products
+    with for_new_ranks(name="Faulty H100", plant=NO_TRITON):  # a crash may have had a cause that passes
         assert "attention: flash; experts: loop" in train(f"{ON_GPUS} layout.dp=2")
-        assert "attention: cudnn; experts: grouped" in train(f"{ON_GPUS} layout.dp=2 train.stop_at=1 out=new")
+        assert "attention: flash; experts: grouped" in train(f"{ON_GPUS} layout.dp=2 train.stop_at=1 out=new")
+    assert cached == {path: path.stat().st_mtime_ns for path in cached}
     assert open_checkpoint("out").kernels["experts"] == "loop"
     train(f"{ON_GPUS} train.device=cpu out=on_cpus")
     assert losses() == pytest.approx(losses("on_cpus"), rel=5e-3)
@@ -172,6 +170,8 @@ def test_the_fastest_that_is_right_on_every_card_is_chosen():
     assert chosen({"cudnn": 1, "flash": 2, "plain": 9}, {"cudnn": "!", "flash": 3, "plain": 9}) == "flash"
     assert chosen({"cudnn": 1, "flash": 2, "plain": 9}, {"flash": 3, "plain": 9}) == "flash"
     assert chosen({"cudnn": 1, "flash": 2, "plain": 9}, kept="plain") == "plain"
+    (note,) = choice_among({"flash": 3, "plain": 9}, kept="plain").notes
+    assert note == "attention: the run keeps plain; train.attention_kernels = 'flash' is 3.0 times as fast"
     assert "flash takes the place of cudnn" in choice_among({"flash": 3, "plain": 9}, kept="cudnn").notes[0]
 
 

@@ -113,7 +113,10 @@ def test_the_script_asks_for_the_gpus_that_the_nodes_have_and_runs_in_a_containe
     ]
     stand_in("sinfo", f"printf '%s\\n' {shlex.join(kinds)}", monkeypatch)
     stand_in("scontrol", '[ "$3" != g1 ] || echo CPUEfctv=64 CPUTot=96 MemSpecLimit=12000', monkeypatch)
-    assert (find_node(Slurm(), "auto"), find_node(Slurm(), "cpu")) == (Node(4, 64, 500_000), Node(0, 8, 9000))
+    assert (find_node(Slurm(), "auto", 16), find_node(Slurm(), "cpu", 16)) == (Node(4, 64, 500_000), Node(0, 8, 9000))
+    assert find_node(Slurm(), "auto", 2) == find_node(Slurm(ranks_per_node=2), "auto", 16) == Node(2, 8, 9000)
+    stand_in("sinfo", '[ "$4" = --partition=small ] && echo "gpu:4|32|250000|s1"', monkeypatch)
+    assert find_node(Slurm(partition="big", options=("--partition=small",)), "auto", 16) == Node(4, 32, 250_000)
     text = script(16, 4, account="lab", time="1-00", container="nvcr.io#team/image:1", mounts=("/data",))
     for directive in ("nodes=4", "ntasks=16", "gpus-per-node=4", "account=lab", "time=1-00", "signal=USR1@300"):
         assert f"#SBATCH --{directive}\n" in text

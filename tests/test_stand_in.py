@@ -144,7 +144,7 @@ def test_a_planted_fault_fails_the_run(fault):
     write_run()
     layout = "layout.pp=2 train.micro_batch=2" if "link" in fault else "layout.dp=2"
     with for_new_ranks(plant=plant):
-        outcome = try_train(f"train.device=cuda train.steps=2 train.global_batch=2 {layout} {PINNED}")
+        outcome = try_train(f"train.device=cuda train.steps=2 train.global_batch=2 record.steps=[] {layout} {PINNED}")
     assert outcome.status == 1
     assert re.search(complaint, str(outcome.error)), outcome.error
 

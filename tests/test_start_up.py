@@ -119,6 +119,17 @@ def test_a_node_that_lacks_gpus_ends_the_job_and_is_named():
         devices(ranks_per_node=2, plant="card.gpus = 1 + card.rank // 2")
     with pytest.raises(InputError, match="PyTorch sees 3 for 4 rank"):
         devices("cuda", gpus=3)
+    with pytest.raises(InputError, match="PyTorch sees 0 for 4 rank"):
+        devices(gpus=0, plant="import os\nos.environ['SLURM_GPUS_ON_NODE'] = '4'")
+
+
+def _alone(path):
+    shardwise.init_distributed(init_method=f"file://{path}", rank=0, world_size=2, timeout=timedelta(seconds=1))
+
+
+def test_a_script_whose_other_rank_never_comes_times_out_and_names_it(tmp_path):
+    with pytest.raises(RunError, match="rank 1 has not answered in 1 s"):
+        in_processes(_alone, [tmp_path / "store"])
 
 
 def _script(port, rank):

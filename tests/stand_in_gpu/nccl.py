@@ -93,8 +93,7 @@ def gather_or_scatter(real, group, output, given, async_op=False):
 
 def all_to_all_single(real, group, output, given, received, sent, async_op=False):
     ranks = dist.get_process_group_ranks(group)
-    to, of = ([rank for rank, count in zip(ranks, counts, strict=True) if count] for counts in (sent, received))
-    _connect(group, to, of)  # PyTorch leaves out the empty messages
+    _connect(group, ranks, ranks)  # for empty messages too
     peers = {rank: given.nbytes * count / sum(sent) for rank, count in zip(ranks, sent, strict=True) if count}
 
     def start(reads, writes):

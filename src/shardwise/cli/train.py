@@ -152,7 +152,7 @@ def _submit(run: "Run", fresh: bool) -> None:
     dataset = None
     if not run.slurm.container:  # whose paths need not be this machine's
         (dataset := Dataset(run := with_epochs(run))).check_ids()
-    resources = resources_for(run, find_node(run.slurm, run.train.device))
+    resources = resources_for(run, find_node(run.slurm, run.train.device, run.layout.ranks))
     with closing(RunFolder(run.out)) as folder:
         script = unused(folder.path / "slurm", "job-{}.sh")
         run_file, log = script.with_suffix(".toml"), script.with_suffix(".log")

@@ -1,5 +1,6 @@
 """What the computer that this process runs on has to give."""
 
+import math
 import os
 import resource
 from contextlib import suppress
@@ -15,9 +16,15 @@ def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def allow_many_files(process: int = 0) -> int:
-    """Raises the usual limit of 1,024 open files as far as it goes, by default for this process. Gives the limit."""
+def allow_many_files() -> float:
+    """Raises the usual limit of 1,024 open files as far as it goes, and gives the limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        most = resource.prlimit(process, resource.RLIMIT_NOFILE)[1]
-        resource.prlimit(process, resource.RLIMIT_NOFILE, (most, most))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return math.inf if most == resource.RLIM_INFINITY else most
+
+
+def allow_parent_many_files() -> None:
+    with suppress(ValueError, OSError, AttributeError):  # only Linux can
+        _, most = resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE)
+        resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (most, most))

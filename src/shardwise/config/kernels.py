@@ -35,12 +35,12 @@ def usual_kernels(run: Run, able: Abilities, precision: Precision) -> Kernels:
     jobs = {
         job: [name for name in names if name != "triton"] for job, names in candidates(run, able, precision).items()
     }
-    return {job: (pinned(run, job, names)[1] or names)[0] for job, names in jobs.items()}
+    return {job: (names if able.cpu else pinned(run, job, names)[1] or names)[0] for job, names in jobs.items()}
 
 
 def padded_widths(kernel: str, width: int, value_width: int) -> tuple[int, int]:
     """Of queries and keys, and of values, as an attention kernel wants them."""
-    widths = (max(width, value_width),) * 2 if kernel == "flash" else (width, value_width)
+    widths = (max(width, value_width),) * 2 if kernel in ("flash", "cpu flash") else (width, value_width)
     return (widths[0] + -widths[0] % 8, widths[1] + -widths[1] % 8) if kernel in ("flash", "efficient") else widths
 
 

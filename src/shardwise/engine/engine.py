@@ -191,7 +191,7 @@ class Engine(Described, nn.Module):
         """All ranks must call this. The first rank's `client_state` is saved."""
         self._zero.check_live()
         tag, ranks = f"global_step{self.global_steps}" if tag is None else str(tag), self._zero.ranks
-        tags = set(ranks.world.gather_objects(tag))
+        tags = set(ranks.world.gather_by_sums(tag, ranks.device))
         with folders.together(ranks, f"save under the tag {tag!r}"):
             if len(tags) > 1 or not str(save_dir) or Path(tag).name in ("", "..", folders.LATEST):
                 raise InputError(f"all ranks must give a folder and one tag, such as 'best'; they gave {sorted(tags)}")

@@ -48,7 +48,7 @@ def init_distributed(
     place = place or Place(0, 1, 0, 1)
     store = _store(place, init_method, distributed_port, timeout)
     wanted = "auto" if not dist_backend else "cuda" if "nccl" in dist_backend else "cpu"
-    device = agree_on_device(wanted, place.rank, place.ranks, store, for_cpus="dist_backend='gloo'")
+    device = agree_on_device(wanted, place.rank, place.ranks, store, "dist_backend='gloo'", timeout.total_seconds())
     tune_process(place.local_ranks, on_cpu=device.type == "cpu", own_cores=place.cores)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -165,7 +165,10 @@ class Ranks:
             )
         traders = tuple(part[first : first + ep_size] for part in parts for first in range(0, size, ep_size))
         replicas = tuple(part[first::ep_size] for part in parts for first in range(ep_size))
-        return ExpertRanks(group_among(traders), group_among(replicas), self.tensor)
+        trading = group_among(traders)
+        if trading.size > 1 and not trading.by_messages:
+            trading.connect_peers(trading.others, trading.others, self.device)
+        return ExpertRanks(trading, group_among(replicas), self.tensor)
 
     def _partition(self, mpu: Any, *kinds: str) -> Partition:
         names = [f"get_{kind}_parallel_group" for kind in kinds]

@@ -52,7 +52,7 @@ class State:
         for home, _, value in self._others():
             if home.replicas.index == 0:
                 tree["buffers"][self._name(home)] = value.cpu() if isinstance(value, Tensor) else value
-        trees = self._zero.ranks.world.gather_objects(tree)
+        trees = self._zero.ranks.world.gather_by_sums(tree, self._zero.ranks.device)
         merged: Tree = {key: {name: item for each in trees for name, item in each[key].items()} for key in tree}
         groups = self._update.optimizer.param_groups if self._update else []
         merged["groups"] = [{key: each[key] for key in each.keys() - {"params", "param_names"}} for each in groups]

@@ -95,7 +95,7 @@ def _kernel_for(kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> str
         return "plain"
     in_16_bits = kernel == "cpu" and q.element_size() == 2 and not is_emulated(q)
     usual = not mask.window and mask.edges is None and q.shape[3] == v.shape[3]
-    return "cpu in 16 bits" if in_16_bits and usual else kernel
+    return "cpu flash" if in_16_bits and usual else kernel
 
 
 def _fitted(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -173,7 +173,7 @@ def _attend(
     window: int,
     scale: float,
 ) -> None:
-    q, k, v = _fitted("flash", q, k, v)
+    q, k, v = _fitted("cpu flash", q, k, v)
     for rows, keys, bias in _blocks(q, k, edges, causal, window):
         found = private.cpu_attention(q[rows], k[keys], v[keys], causal and bias is None, bias, scale)
         out[rows], lse[rows] = found[0][..., : out.shape[3]], found[1]
@@ -195,7 +195,7 @@ def _attend_backward(
     window: int,
     scale: float,
 ) -> None:
-    q, k, v = _fitted("flash", q, k, v)
+    q, k, v = _fitted("cpu flash", q, k, v)
     d_out, out = _at_width(d_out, v.shape[3]), _at_width(out, v.shape[3])
     totals = [each.zero_() for each in (d_q, d_k, d_v)]
     for rows, keys, bias in _blocks(q, k, edges, causal, window):

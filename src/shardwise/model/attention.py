@@ -80,7 +80,7 @@ def _ring(part: Part, layer: int, batch: MicroBatch) -> Ring:
         dropout = Dropout(model.attention_dropout, key, maps_Bh * run.train.seq_len)
     window, group = model.layer(layer).window, part.mesh["cp"]
     masked = batch.starts is not None or 0 < window < run.train.seq_len
-    kernel = "plain" if dropout else part.kernels["masked attention" if masked else "attention"]
+    kernel = "plain" if dropout else part.kernels.get("masked attention" if masked else "attention", "plain")
     if window not in batch.stops:
         pieces, starts = (
             partial(run.layout.positions, seq_len=run.train.seq_len),

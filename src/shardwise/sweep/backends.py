@@ -53,7 +53,7 @@ def send_to_slurm(run: Run, folder: TrialFolder, forecast: Row) -> str | None:
     run = _lay_out(run, folder)
     limit = run.sweep.timeout and math.ceil(run.sweep.timeout / 60) + START_UP_MINUTES
     slurm = run.slurm.model_copy(update={"time": run.slurm.time or limit})
-    resources = resources_for(run, _find_node(slurm, run.train.device))
+    resources = resources_for(run, _find_node(slurm, run.train.device, run.layout.ranks))
 
     def script(arguments: list[str], log: Path, first: Sequence[str] = ()) -> str:
         return batch_script(

@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise.comm.rendezvous import pauses
-from shardwise.config.computer import allow_many_files
+from shardwise.config.computer import allow_many_files, allow_parent_many_files
 from shardwise.errors import RunError
 from shardwise.train.failure import gist
 from shardwise.train.job import Place, meeting_point
@@ -48,7 +48,7 @@ class Meeting:
         """The store's host, which is the first rank or its `torchrun`, holds two connections of each rank."""
         most, needed = allow_many_files(), 2 * self._place.ranks + OTHER_FILES
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            allow_many_files(os.getppid())
+            allow_parent_many_files()
         if self._place.rank == 0 and most < needed:
             raise RunError(
                 f"the job's store needs {needed:,} open files for {self._place.ranks:,} ranks, and the hard limit here "

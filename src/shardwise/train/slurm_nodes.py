@@ -1,5 +1,6 @@
 """What a partition's nodes have, and how much of that each rank of a run should ask for."""
 
+import math
 import re
 import subprocess
 from contextlib import suppress
@@ -32,9 +33,10 @@ class Resources(NamedTuple):
 USUAL_NODE = Node(gpus=8, cores=64)
 
 
-def find_node(slurm: Slurm, device: str) -> Node:
-    """The smallest of those with the most GPUs. A run on CPUs sees none of them."""
-    partition = [f"--partition={slurm.partition}"] if slurm.partition else []
+def find_node(slurm: Slurm, device: str, ranks: int) -> Node:
+    """The least that any node has, for each GPU, on which the job could be put. A run on CPUs sees no GPUs."""
+    named = [f"--partition={slurm.partition}"] * bool(slurm.partition)
+    partition = (named + [option for option in slurm.options if option.startswith("--partition=")])[-1:]
     if (listing := _ask("sinfo", "--noheader", "--exact", "--format=%G|%c|%m|%N", *partition)) is None:
         return Node() if device == "cpu" else USUAL_NODE
     kinds = []
@@ -44,8 +46,15 @@ def find_node(slurm: Slurm, device: str) -> Node:
     most = max((node.gpus for node, _ in kinds), default=0)
     if not most and device == "cuda":
         return USUAL_NODE
-    alike = [_without_reserved(node, names) for node, names in kinds if node.gpus == most] or [Node()]
-    return Node(most, min(node.cores for node in alike), min(node.memory_mib for node in alike))
+    needed = min(most, ranks, slurm.ranks_per_node or most)
+    able = [_without_reserved(node, names) for node, names in kinds if node.gpus >= needed] or [Node()]
+    gpus = min(node.gpus for node in able)
+    parts = [(node, gpus / node.gpus if gpus else 1) for node in able]
+    cores, memory = (
+        min(node.cores * part for node, part in parts),
+        min(node.memory_mib * part for node, part in parts),
+    )
+    return Node(gpus, int(cores), math.ceil(memory))
 
 
 def resources_for(run: Run, node: Node) -> Resources:

@@ -96,17 +96,18 @@ def accumulate(draw: Draw, experts: int, hidden: int, inner: int, fp32: bool) ->
 
 
 def experts(
-    draw: Draw, experts: int, hidden: int, inner: int, kind: str, limit: float, rows: int, top_k: int
+    draw: Draw, experts: int, hidden: int, inner: int, kind: str, limit: float, rows: int, top_k: int, fp32: bool
 ) -> Iterator[Case]:
     up_EUH = draw(experts, inner * (1 + (kind == "swiglu")), hidden) * hidden**-0.5
     down_EHI = draw(experts, hidden, inner) * inner**-0.5
 
     def case(x: Tensor, d_out: Tensor, gates: Tensor, assignments: Assignments, kernel: str) -> list[Tensor]:
-        up, down = _weight(up_EUH), _weight(down_EHI)
+        up, down = (_weight(each, torch.float32 if fp32 else each.dtype) for each in (up_EUH, down_EHI))
         stack, grads = Mlp(Matrix(up), Matrix(down), Activation(KINDS.index(kind), limit)), (up.grad, down.grad)
-        for _ in range(2):  # the first micro-batch overwrites the gradients, and the second adds to them
-            out = run_experts(x, gates, assignments, stack, False, kernel=kernel)
-            results = [out, *torch.autograd.grad(out, [x, gates], d_out)]
+        results = []
+        for recompute in (False, True):  # the first micro-batch overwrites the gradients, and the second adds to them
+            out = run_experts(x, gates, assignments, stack, recompute, kernel=kernel)
+            results += [out, *torch.autograd.grad(out, [x, gates], d_out)]
         up.close_grad()
         down.close_grad()
         return [*results, *grads]
@@ -156,9 +157,9 @@ def _starts(length: int, sequence: int) -> list[int]:
     return list(takewhile(length.__gt__, running_total(lengths, initial=0)))
 
 
-def _weight(data: Tensor) -> Weight:
+def _weight(data: Tensor, grad_type: torch.dtype = torch.float32) -> Weight:
     weight = Weight(Backlog())
-    weight.data, weight.grad = data, torch.empty_like(data, dtype=torch.float32)
+    weight.data, weight.grad = data, torch.empty_like(data, dtype=grad_type)
     return weight
 
 

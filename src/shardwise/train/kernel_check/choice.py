@@ -27,6 +27,7 @@ from shardwise.train.kernel_check.request import KernelRequest, sizes_of
 from shardwise.train.kernel_check.verdicts import Trial, Verdict, kept_verdict
 
 MARGIN = 1.05  # a kernel displaces one that is usually faster only by this much, so that noise does not choose
+FAR_FASTER = 1.5
 
 
 class Choice(NamedTuple):
@@ -68,7 +69,8 @@ def _versions() -> dict[str, str]:
     sources = sorted([*package.glob("kernels/**/*.py"), *Path(__file__).parent.glob("*.py")])
     found = {"shardwise": f"{shardwise.__version__}+{_digest([each.read_text('utf-8') for each in sources])[:6]}"}
     found |= {"torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
-    found["cudnn"] = str(torch.backends.cudnn.version())
+    with suppress(RuntimeError):  # for a cuDNN that does not suit PyTorch or the card, which its trial then reports
+        found["cudnn"] = str(torch.backends.cudnn.version())
     with suppress(metadata.PackageNotFoundError):
         found["triton"] = metadata.version("triton")
     with suppress(OSError, StopIteration):
@@ -83,7 +85,7 @@ def _digest(texts: list[str]) -> str:
 
 def _verdicts(trials: list[Trial], device: torch.device, on_progress: Callable[[], None]) -> list[Verdict]:
     """In the order of the trials. A plain form that has no rival needs no trial."""
-    found = {each.path: kept for each in trials if (kept := kept_verdict(each.path))}
+    found = {each.path: kept for each in trials if (kept := kept_verdict(each.path)) and kept.lasting}
     found |= {each.path: Verdict(trial=each) for each in trials if each.pinned and each.kernel == each.plain}
     if len(found) < len(trials):
         print(f"Checking kernels on {trials[0].card}; the results are cached.", file=sys.stderr, flush=True)
@@ -93,8 +95,7 @@ def _verdicts(trials: list[Trial], device: torch.device, on_progress: Callable[[
         }
         for verdict in _try(untried, sound, device):
             found[verdict.trial.path] = verdict
-            if verdict.lasting:
-                verdict.keep()
+            verdict.keep()
             on_progress()
     return [found[each.path] for each in trials]
 
@@ -110,9 +111,13 @@ def _try(trials: list[Trial], sound: Kernels, device: torch.device) -> Iterator[
         with subprocess.Popen(command, stdin=given, stdout=said, stderr=said, pass_fds=[writing]) as process:
             os.close(writing)
             ready, done = answers.readline(), 0
-            for line in answers:
-                done += 1
-                yield Verdict.model_validate_json(line)
+            try:
+                for line in answers:
+                    done += 1
+                    yield Verdict.model_validate_json(line)
+            except BaseException:  # such as a signal, which must not wait for the other trials
+                process.kill()
+                raise
         said.seek(0)
         output, status = said.read().decode(errors="replace"), process.returncode
     last_words = output.strip().rpartition("\n")[2]
@@ -123,9 +128,8 @@ def _try(trials: list[Trial], sound: Kernels, device: torch.device) -> Iterator[
             "see `shardwise env` and `nvidia-smi` on this machine"
         )
     if status and done < len(trials):
-        hung = "Timeout (" in output
-        fault = "it did not finish" if hung else f"it crashed its process {ending}"
-        yield Verdict(trial=trials[done], fault=fault, lasting=not hung and status != -signal.SIGKILL)
+        fault = "it did not finish" if "Timeout (" in output else f"it crashed its process {ending}"
+        yield Verdict(trial=trials[done], fault=fault, lasting=False)
 
 
 def _choose(request: KernelRequest, cards: list[list[Verdict]]) -> Choice:
@@ -138,12 +142,17 @@ def _choose(request: KernelRequest, cards: list[list[Verdict]]) -> Choice:
         for verdict in (each for each in verdicts if not each.fault):
             times.setdefault(verdict.trial.kernel, []).append(verdict.seconds)
         tried = sum(any(each.trial.job == job for each in card) for card in cards)
+        key, _ = pinned(request.run, job, [])
         if not (right := {name: max(each) for name, each in times.items() if len(each) == tried}):
-            key, _ = pinned(request.run, job, [])
             raise RunError(f"no kernel is left for {'; '.join(faults) or job}; set train.{key} to 'auto' or another")
         kept, best = request.kept.get(job), min(right.values())
         choice.kernels[job] = kept if kept in right else next(name for name in right if right[name] <= MARGIN * best)
         choice.notes.extend(faults)
+        if kept in right and right[kept] > FAR_FASTER * best:
+            fastest, times_faster = min(right, key=right.__getitem__), right[kept] / best
+            choice.notes.append(
+                f"{job}: the run keeps {kept}; train.{key} = {fastest!r} is {times_faster:.1f} times as fast"
+            )
         if kept and kept not in right and not verdicts[0].trial.pinned:
             choice.notes.append(f"{job}: {choice.kernels[job]} takes the place of {kept}, which the run had before")
     return choice

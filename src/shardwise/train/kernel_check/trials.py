@@ -4,10 +4,12 @@ It reads what to try from standard input, and writes a line for each to the desc
 first kernel that raises, and is then started again for the rest.
 """
 
+import ctypes
 import faulthandler
 import json
 import os
 import resource
+import signal
 import sys
 import warnings
 from functools import partial
@@ -19,7 +21,7 @@ from shardwise.config.kernels import POINTWISE, Kernels
 from shardwise.kernels.device import DTYPES, Mark
 from shardwise.kernels.fusion import use_kernels
 from shardwise.kernels.private import pytorch_prefers_cudnn
-from shardwise.train.failure import OutOfMemory, failure_of, gist
+from shardwise.train.failure import gist
 from shardwise.train.kernel_check.cases import CASES, Case, Draw
 from shardwise.train.kernel_check.verdicts import Trial, Verdict
 
@@ -27,9 +29,11 @@ PATIENCE_S = 300  # for one kernel, compiling included
 # Of the results' norm, a few roundings on either side. One number may be off by four times as much of the largest.
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 BATCHES, CALLS = 3, 3
+_SET_SIGNAL_ON_PARENTS_DEATH = 1
 
 
 def main() -> None:
+    ctypes.CDLL(None).prctl(_SET_SIGNAL_ON_PARENTS_DEATH, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.filterwarnings("error", ".*runs unfused")
     faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
@@ -43,10 +47,7 @@ def main() -> None:
         try:
             verdict = judge(trial, device, pointwise)
         except Exception as error:
-            passing = isinstance(failure_of(0, error), OutOfMemory)
-            verdict = Verdict(
-                trial=trial, fault=f"it raised {type(error).__name__}: {gist(error, 3)}", lasting=not passing
-            )
+            verdict = Verdict(trial=trial, fault=f"it raised {type(error).__name__}: {gist(error, 3)}", lasting=False)
             print(verdict.model_dump_json(), file=answers)
             return
         print(verdict.model_dump_json(), file=answers)
@@ -89,7 +90,7 @@ def _suits_cudnn(draw: Draw, positions: int, heads: int, kv_heads: int, widths: 
 def _soil_free_memory(size: int, device: torch.device) -> None:
     """What the plain form has just freed holds right results, which would hide any that a kernel leaves unwritten."""
     torch.cuda.empty_cache()
-    sizes = [size + 2**22, *[2**17] * 32]  # the allocator keeps small blocks apart
+    sizes = [size // 4 + 2**22, *[2**17] * 32]  # the allocator keeps small blocks apart
     _ = [torch.full([each], torch.nan, device=device) for each in sizes]
 
 

@@ -34,7 +34,7 @@ class Verdict(BaseModel):
     trial: Trial
     seconds: float = 0
     fault: str = ""  # why it is left out
-    lasting: bool = True  # else the cause may pass, such as a full GPU, and the verdict is not kept
+    lasting: bool = True  # else the cause may pass, as a full disk or one faulty card does, and it is tried again
 
     def __str__(self) -> str:
         return f"{self.trial.kernel} {f'left out, as {self.fault}' if self.fault else f'{self.seconds * 1e3:.3g} ms'}"
