@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 INDEX = "model.safetensors.index.json"
 _AFRESH = "or set model.pretrained = false to start from fresh weights"
+_OTHER_FORMATS = "pth", "pt", "ckpt", "gguf", "h5", "msgpack", "npz", "onnx", "distcp", "nemo", "safetensors*"
+_UNREADABLE = ("*.bin", "*.index.json", *(f"{within}*.{ending}" for within in ("", "*/") for ending in _OTHER_FORMATS))
 _SCALES = "_scale_inv"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -29,8 +31,12 @@ def weights_folder(model: Model) -> Path | None:
     if folder is None:
         return None
     if not any(folder.glob("*.safetensors")) and not (folder / INDEX).exists():
-        if any(folder.glob("*.bin")) or not user_path(model.source).exists():
-            raise InputError(f"{model.source} has no safetensors weights; convert them to that format, {_AFRESH}")
+        others = [path for pattern in _UNREADABLE for path in folder.glob(pattern)]
+        if others or not user_path(model.source).exists():
+            found = f", only {others[0].relative_to(folder)}" if others else ""
+            raise InputError(
+                f"{model.source} has no safetensors weights{found}; convert them to that format, {_AFRESH}"
+            )
         return None
     return folder
 

@@ -84,7 +84,7 @@ class Saved:
         for name, size in self._manifest.contents.files.items():
             if name.startswith(OPTIMIZER) and not optimizer:
                 continue
-            if not (self.folder / name).exists():
+            if not self._path(name).exists():
                 raise Damaged(self.folder, f"{name} is missing")
             if (found := (self.folder / name).stat().st_size) != size:
                 raise Damaged(self.folder, f"{name} has {found:,} bytes, not {size:,}")
@@ -96,6 +96,11 @@ class Saved:
             if optimizer or not key.startswith(OPTIMIZER):
                 self._load(key, piece)
 
+    def _path(self, name: str) -> Path:
+        if Path(name).name != name:
+            raise Damaged(self.folder, f"its manifest names the file {name!r}, which lies outside it")
+        return self.folder / name
+
     def _shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._tensors[key]["shape"])
 
@@ -104,7 +109,7 @@ class Saved:
 
     def _open(self, name: str) -> Any:
         try:
-            (self.folder / name).open("rb").close()  # safetensors would call any file that it cannot open missing
+            self._path(name).open("rb").close()  # safetensors would call any file that it cannot open missing
             return safe_open(self.folder / name, "np")
         except FileNotFoundError:
             raise Damaged(self.folder, f"{name} is missing") from None

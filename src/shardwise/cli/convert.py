@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwise.cli.arguments import Overrides
-from shardwise.cli.writing import writing
+from shardwise.cli.writing import whole_file
 from shardwise.config.files import user_path
 from shardwise.errors import InputError
 
@@ -63,8 +63,8 @@ def convert(
     if target is None:
         print(tomli_w.dumps(table), end="")
     else:
-        with writing(target):
-            target.write_text(tomli_w.dumps(table), "utf-8")
+        with whole_file(target) as draft:
+            draft.write_text(tomli_w.dumps(table), "utf-8")
     with redirect_stdout(sys.stdout if target else sys.stderr):
         _report(tool, sheet, target)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardwise.cli.arguments import AsJson, Overrides, RunName
-from shardwise.cli.writing import writing
+from shardwise.cli.writing import whole_file
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -95,8 +95,8 @@ def _search(
     with working("searching", 1) as bar:
         found = Search(run, gpus, top, keep, bar.show, effort)
     if write and found.shortlist:
-        with writing(write):
-            write.write_text(to_toml(found.shortlist[0].run, given), encoding="utf-8")
+        with whole_file(write) as draft:
+            draft.write_text(to_toml(found.shortlist[0].run, given), encoding="utf-8")
     if as_json:
         print(json.dumps([each.summary() for each in found.shortlist]))
     else:

@@ -28,6 +28,7 @@ def probe(
     from shardwise.cli.job import mute_followers
     from shardwise.cli.tables import print_table
     from shardwise.cli.terminal import counted, fact, say
+    from shardwise.cli.writing import whole_file
     from shardwise.train.probe import probe, to_toml
 
     leads = mute_followers()
@@ -36,7 +37,8 @@ def probe(
     with working("starting the ranks") as bar:
         found = probe(ranks, on_step=lambda step: bar.show(words=f"measuring {step}"))
     if leads:
-        out.write_text(to_toml(found), encoding="utf-8")
+        with whole_file(out) as draft:
+            draft.write_text(to_toml(found), "utf-8")
 
     hosts = found.findings["topology"]["ranks_by_host"]
     fact("devices", ", ".join(found.findings["topology"]["devices"]))

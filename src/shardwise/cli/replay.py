@@ -18,6 +18,7 @@ from shardwise.config.run import Run
 from shardwise.data.dataset import Dataset
 from shardwise.errors import InputError
 from shardwise.program.lower import lower
+from shardwise.program.schedules import refuse_untrusted
 from shardwise.train.kernel_check.request import KernelRequest
 from shardwise.train.launch import Call, check_size, launch
 from shardwise.train.origin import kept_tokenizer
@@ -29,9 +30,11 @@ SHOWN_SAMPLES, SHOWN_TOKENS = 64, 24
 DRIFT = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 2e-2}  # of the loss, after many steps in another layout
 
 
-def replay(out: str, step: int, overrides: Sequence[str], full_size: bool) -> Replayed | None:
+def replay(out: str, step: int, overrides: Sequence[str], full_size: bool, trust: bool) -> Replayed | None:
     folder = user_path(out)
-    run = overridden(_run_at(folder, step), overrides, own_layout=True)
+    run = overridden(theirs := _run_at(folder, step), overrides, own_layout=True)
+    if run.layout.schedule == theirs.layout.schedule and not trust:
+        refuse_untrusted(run.layout.schedule, out)
     check_size(run.layout.ranks)
     lower(run)
     recorded = _recorded(folder, step)

@@ -168,9 +168,9 @@ def _submit(run: "Run", fresh: bool) -> None:
         start = choose_start(run, folder, fresh)
         if start.finished_at:
             return _print_finished(run, start)
-        folder.write(run_file, to_toml(run))
+        folder.write(run_file, to_toml(run := changed(run, start.inherited)))
         folder.write(script, text)
-    _print_run(changed(run, start.inherited), start, dataset)
+    _print_run(run, start, dataset)
     _print_out(folder, start)
     if resources.warning:
         fact("warning", resources.warning)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.arguments import Overrides
+from shardwise.cli.arguments import Overrides, Trust
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ def verify(
     max_ranks: Annotated[int, typer.Option(min=1, help="Shrink a layout with more ranks than this.")] = 16,
     full_size: Annotated[bool, typer.Option("--full-size", help="Shrink nothing.")] = False,
     step: Annotated[int | None, typer.Option(min=1, help="Replay this step of the run in the folder RUN.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Prove that a layout computes the right gradient.
 
@@ -49,7 +50,7 @@ def verify(
 
     mute_followers()
     if step is not None:
-        return _replay(run_name, step, overrides or (), full_size)
+        return _replay(run_name, step, overrides or (), full_size, trust)
     if Path(run_name).is_dir() and run_name not in RUNS:
         raise InputError(f"{run_name} is a folder; give a run file, or add --step N to replay a step of the run there")
     given = with_epochs(load_run(run_name, overrides or (), job_ranks()))
@@ -80,10 +81,10 @@ def verify(
         raise typer.Exit(0 if report.agrees else 1)
 
 
-def _replay(out: str, step: int, overrides: Sequence[str], full_size: bool) -> None:
+def _replay(out: str, step: int, overrides: Sequence[str], full_size: bool, trust: bool) -> None:
     from shardwise.cli.replay import replay
 
-    if result := replay(out, step, overrides, full_size):
+    if result := replay(out, step, overrides, full_size, trust):
         if result.report.findings:
             print_report(result.report, steps=1)
         raise typer.Exit(0 if result.is_sound else 1)

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.arguments import Overrides
-from shardwise.cli.writing import writing
+from shardwise.cli.arguments import Overrides, Trust
+from shardwise.cli.writing import refuse_replacing, whole_file, writing
 from shardwise.config.files import user_path
 from shardwise.errors import InputError
 
 if TYPE_CHECKING:
     from shardwise.view.show import Show
+
+PAGE_MARK, SITE_MARK = " · shardwise</title>".encode(), b'/player.html?embed=1">'
 
 
 def view(
@@ -36,6 +38,7 @@ def view(
     url: Annotated[str | None, typer.Option(metavar="BASE", help="The address at which DIR will be.")] = None,
     link: Annotated[str | None, typer.Option(metavar="URL", help="A link under the shared player.")] = None,
     link_text: Annotated[str | None, typer.Option(metavar="TEXT", help="Its words; the URL unless given.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Watch one training step as a city.
 
@@ -60,21 +63,27 @@ def view(
             check_address(option, address, is_base=option == "--url")
     gc.set_threshold(200_000)  # a trace is many small tuples that stay, and the collector would walk them over and over
     with working("laying out the step"):
-        show = _open(source, overrides or (), step)
+        show = _open(source, overrides or (), step, trust)
     _print_step(show)
 
     if perfetto:
-        with writing(perfetto):
-            write_perfetto(show.trace, perfetto)
+        refuse_replacing(perfetto, b", stage ")  # as in the name of its first track
+        with whole_file(perfetto) as draft:
+            write_perfetto(show.trace, draft)
         fact("perfetto", str(perfetto))
     if share and url:
+        refuse_replacing(share / "index.html", SITE_MARK)
+        refuse_replacing(share / "player.html", PAGE_MARK)
+        if not (share / "index.html").exists():
+            refuse_replacing(share / "card.png", SITE_MARK)
         with writing(share), working("drawing"):
             write_site(show, share, url, Link(link, link_text or link) if link else None)
         fact("site", f"{share}, to be put at {url}")
     if output or not (serve or share or perfetto):
         path = output or (user_path(source) / "view.html" if show.measured else Path(f"{Path(source).stem}.html"))
-        with writing(path), working("drawing"):
-            path.write_text(show.page(), "utf-8", "replace")
+        refuse_replacing(path, PAGE_MARK)
+        with whole_file(path, follow=output is not None) as draft, working("drawing"):
+            draft.write_text(show.page(), "utf-8", "replace")
         fact("page", str(path))
         if not output:
             _browse(path.resolve().as_uri())
@@ -85,10 +94,11 @@ def view(
             server.serve_forever()
 
 
-def _open(source: str, overrides: Sequence[str], step: int | None) -> "Show":
+def _open(source: str, overrides: Sequence[str], step: int | None, trust: bool) -> "Show":
     from shardwise.cli.terminal import fact
     from shardwise.config.load import load_run
     from shardwise.config.presets import RUNS
+    from shardwise.program.schedules import refuse_untrusted
     from shardwise.program.trace import traces_folder
     from shardwise.view.show import Show
     from shardwise.view.source import recorded_step, run_behind, simulate
@@ -102,6 +112,8 @@ def _open(source: str, overrides: Sequence[str], step: int | None) -> "Show":
     measured = recorded_step(out, step)
     try:
         run = run_behind(out, measured, overrides)
+        if run.layout.schedule == measured.layout.schedule and not trust:
+            refuse_untrusted(run.layout.schedule, source)
         return Show(run, simulate(run), measured)
     except InputError as error:
         if overrides:

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from shardwise.config.files import replacing
 from shardwise.errors import InputError
+
+HEAD_BYTES = 2**14
 
 
 @contextmanager
@@ -14,4 +17,23 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise InputError(f"cannot write {error.filename or path}: {error.strerror}; give another path") from None
+        raise InputError(f"cannot write {path}: {error.strerror}; give another path") from None
+
+
+@contextmanager
+def whole_file(path: Path, follow: bool = True) -> Iterator[Path]:
+    """Gives where to write, such that the file is either whole or as it was. `follow` is for a link there."""
+    with writing(path):
+        if follow and path.exists() and not path.is_file():  # such as /dev/stdout
+            yield path
+            return
+        with replacing(path.resolve() if follow else path) as draft:
+            yield draft
+
+
+def refuse_replacing(path: Path, mark: bytes) -> None:
+    """Unless the file has the `mark` that shardwise writes near the start of such files."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if (head := file.read(HEAD_BYTES)) and mark not in head:
+                raise InputError(f"{path} is not a file that this command wrote; give another path, or remove it")

@@ -5,8 +5,11 @@ import io
 import json
 import os
 import re
+import secrets
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from shardwise.errors import InputError, either
 
 Table = dict[str, Any]
 MAX_TABLE_BYTES = 16 * 2**20
+MAX_VALUES = 10**6  # in a YAML file once its aliases are written out
 MAX_TEXT_BYTES = 256 * 2**20
 BLOCK_BYTES = 2**16
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -78,6 +82,29 @@ def decode(blocks: Iterator[bytes], path: Path) -> Iterator[str]:
         yield text
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a draft to write, which then takes the place of `path`. A failure leaves that as it was.
+
+    A link at `path` is replaced and not followed, since it may have come with a stranger's folder.
+    """
+    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+class _MaybeGrouped(float):
+    """Such as 1.000, which is a thousand to many people. It is not taken for a whole number."""
+
+
+def parse_float(text: str) -> float:
+    return (_MaybeGrouped if re.fullmatch(r"[1-9]\d{0,2}\.000", text) else float)(text)
+
+
 def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> Table:
     table: Table = {}
     for key, value in pairs:
@@ -93,6 +120,23 @@ class _YamlLoader(yaml.SafeLoader):
         is_time = kind is yaml.ScalarNode and re.fullmatch(r"\d+(:\d+)+", value)
         return self.DEFAULT_SCALAR_TAG if is_time else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        @cache
+        def values(part: yaml.Node) -> int:
+            inner = chain.from_iterable(part.value) if isinstance(part, yaml.MappingNode) else part.value
+            return 1 if isinstance(part, yaml.ScalarNode) else 1 + sum(map(values, inner))
+
+        if values(node) > MAX_VALUES:
+            raise ValueError(f"its aliases stand for more than {MAX_VALUES:,} values; write out those that are needed")
+        return super().construct_document(node)
+
+    def construct_whole(self, node: yaml.ScalarNode) -> int:
+        """YAML 1.1 takes `0100` for 64."""
+        return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else self.construct_yaml_int(node)
+
+    def construct_float(self, node: yaml.ScalarNode) -> float:
+        return parse_float(node.value) if re.fullmatch(r"\d+\.\d+", node.value) else self.construct_yaml_float(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -106,12 +150,15 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), ["0"])  # and `0800` for a string
+_YamlLoader.add_constructor("tag:yaml.org,2002:int", _YamlLoader.construct_whole)
+_YamlLoader.add_constructor("tag:yaml.org,2002:float", _YamlLoader.construct_float)
 
 _PARSERS: dict[str, Callable[[str], object]] = {
-    ".toml": tomllib.loads,
+    ".toml": lambda text: tomllib.loads(text, parse_float=parse_float),
     ".yaml": lambda text: yaml.load(text, _YamlLoader) or {},
     ".yml": lambda text: yaml.load(text, _YamlLoader) or {},
-    ".json": lambda text: json.loads(text, object_pairs_hook=_without_duplicates),
+    ".json": lambda text: json.loads(text, object_pairs_hook=_without_duplicates, parse_float=parse_float),
 }
 
 

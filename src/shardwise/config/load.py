@@ -16,7 +16,7 @@ from shardwise.config.architecture import Model
 from shardwise.config.coherence import check_expert_kernels, check_model
 from shardwise.config.curriculum import Curriculum
 from shardwise.config.explain import explain
-from shardwise.config.files import Table, read_table
+from shardwise.config.files import Table, parse_float, read_table
 from shardwise.config.layout import Layout
 from shardwise.config.presets import RUNS
 from shardwise.config.run import Run
@@ -57,7 +57,7 @@ def parse_override(text: str) -> Table:
     if not equals or not key.strip():
         raise InputError(f"{text!r} is not an override; write KEY=VALUE, such as layout.dp=2")
     try:
-        value = tomllib.loads(f"value = {written}")["value"]
+        value = tomllib.loads(f"value = {written}", parse_float=parse_float)["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         value = written
     table: Table = _tidy({key.strip(): value})
@@ -83,11 +83,23 @@ def _tidy(value: Any, depth: int = 0) -> Any:
         table: Table = {}
         for key, item in value.items():
             first, dot, rest = key.partition(".")
-            table = merge(table, {first: _tidy({rest: item} if dot else item, depth + 1)})
+            more = {first: _tidy({rest: item} if dot else item, depth + 1)}
+            if twice := _given_in_both(table, more):
+                raise InputError(f"the key {twice} is given twice, once with dots and once in its table; keep one")
+            table = merge(table, more)
         return table
     if isinstance(value, list | tuple):
         return tuple(_tidy(item, depth + 1) for item in value)
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
+
+
+def _given_in_both(one: Table, other: Table) -> str:
+    for key in (key for key, value in other.items() if None not in (value, one.get(key))):
+        if not (isinstance(one[key], dict) and isinstance(other[key], dict)):
+            return key
+        if inner := _given_in_both(one[key], other[key]):
+            return f"{key}.{inner}"
+    return ""
 
 
 def make_run(table: Table, job_ranks: int | None = None) -> Run:

@@ -97,16 +97,19 @@ def _built(command: list[str], folder: Path) -> ctypes.CDLL:
     # Nodes with other CPUs or systems may share the folder.
     recipe = [*command, processor(), *platform.libc_ver(), *(each.read_text() for each in sorted(SOURCES.iterdir()))]
     path = folder / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]}.so"
-    if not path.exists():
+    if not _is_whole(path):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock"), timeout=300), tempfile.TemporaryDirectory(dir=folder) as draft:
-            if not path.exists():
+            if not _is_whole(path):
                 output = Path(draft, path.name)
                 sources = sorted(SOURCES.glob("*.cpp"))
                 subprocess.run([*command, *sources, "-o", output], check=True, capture_output=True, text=True)
+                output.write_bytes((code := output.read_bytes()) + hashlib.sha256(code).digest())
                 output.replace(path)
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError:
-        path.unlink(missing_ok=True)  # if it is damaged, the next run builds it anew
-        raise
+    return ctypes.CDLL(str(path))
+
+
+def _is_whole(path: Path) -> bool:
+    """It ends in its own digest, which the loader ignores. One that is cut short would load, and then crash."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]

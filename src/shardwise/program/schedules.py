@@ -103,6 +103,12 @@ SCHEDULES: dict[str, Schedule] = {
 }
 
 
+def refuse_untrusted(name: str, folder: object) -> None:
+    """For a schedule that a folder names. The folder may be a stranger's, so reading it runs none of its code."""
+    if name not in SCHEDULES:
+        raise InputError(f"{folder} names the schedule {name!r}, which is Python code; add --trust to let it run")
+
+
 def find_schedule(name: str) -> Schedule:
     if name in SCHEDULES:
         return SCHEDULES[name]

@@ -30,7 +30,7 @@ _find_node = cache(find_node)
 def run_here(run: Run, folder: TrialFolder, forecast: Row, cluster_file: Path, on_start: Callable[[], None]) -> None:
     """Returns when the trial is gone."""
     run = _lay_out(run, folder)
-    again = shlex.join([sys.executable, "-m", "shardwise", *_rerun_arguments(folder)])
+    again = shlex.join([sys.executable, "-P", "-m", "shardwise", *_rerun_arguments(folder)])
     header = "#!/bin/bash\n# Runs this trial again, into rerun/ beside this file. Arguments override its keys.\n"
     _write_script(folder.rerun, f'{header}set -e\ncd {shlex.quote(str(Path.cwd()))}\nexec {again} "$@"\n')
     if run.sweep.probe and cluster_file.exists():

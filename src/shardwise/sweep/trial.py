@@ -26,7 +26,7 @@ RANK_MODULE = "shardwise.sweep.rank"
 
 def conduct(run: Run, in_sweep: bool) -> None:
     """`in_sweep` is whether this is the sweep's own process, and not a job's. A signal then means the sweep."""
-    out = RunFolder(run.out)
+    out = RunFolder(run.out, laid_out=True)
     folder = TrialFolder(out.path)
 
     def hear(event: object) -> None:

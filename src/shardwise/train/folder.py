@@ -5,25 +5,30 @@ import fcntl
 import json
 import math
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from shardwise.checkpoint.manifest import MANIFEST
 from shardwise.checkpoint.shelf import Shelf, unused
-from shardwise.config.files import user_path
+from shardwise.config.files import replacing, user_path
 from shardwise.config.load import to_toml
 from shardwise.config.run import Run
 from shardwise.errors import InputError, RunError
 
 # What a run writes, to be set aside together. Anything else there is the user's. Until the checkpoints go, which is
 # last, the folder still holds the earlier run, so being killed half way starts nothing on top of it.
-_OF_A_RUN = ("run.toml", "metrics.*", "tensorboard", "wandb", "tokenizer", "traces", "view.html", "checkpoints")
+_OF_A_RUN = "run.toml metrics.jsonl metrics.csv tensorboard wandb tokenizer traces view.html checkpoints".split()  # noqa: SIM905
+_WRITTEN_IN_PLACE = "lock", "metrics.jsonl"  # so a link of that name would lead the writing elsewhere
 
 
 class RunFolder:
-    def __init__(self, out: str) -> None:
+    def __init__(self, out: str, laid_out: bool = False) -> None:
+        """`laid_out` is for a folder that a sweep has made, and has written a run file to."""
+        self._laid_out = laid_out
         self.out, self.path, self.shelf = out, user_path(out), Shelf(out)
         self.run_file, self.metrics = self.path / "run.toml", self.path / "metrics.jsonl"
         self.is_guarded = True  # false on a file system without locks
@@ -35,8 +40,9 @@ class RunFolder:
         if self._lock:
             return
         with self.writing():
+            self._refuse_others_files()
             self.path.mkdir(parents=True, exist_ok=True)
-            file = self._lock_file.open("a+", encoding="utf-8")
+            file = os.fdopen(os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666), "r+", encoding="utf-8")
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -62,8 +68,9 @@ class RunFolder:
         assert self._lock
         with self.writing():
             self.shelf.clear_drafts()
-            self._lock.truncate(0)
-            os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n{attempt}\n".encode())
+            signature = f"process {os.getpid()} on {socket.gethostname()}\n{attempt}\n".encode()
+            os.pwrite(self._lock.fileno(), signature, 0)  # over the last one, so that a kill never leaves none
+            self._lock.truncate(len(signature))
             os.fsync(self._lock.fileno())
         self.write(self.run_file, to_toml(run))
 
@@ -71,8 +78,8 @@ class RunFolder:
         """The file is either as it was or whole."""
         with self.writing():
             path.parent.mkdir(exist_ok=True)
-            (draft := path.with_name(f"{path.name}.new")).write_text(text, "utf-8")
-            draft.rename(path)
+            with replacing(path) as draft:
+                draft.write_text(text, "utf-8")
 
     def has_begun(self, attempt: str) -> bool:
         """False on a machine that sees another folder under this name."""
@@ -89,7 +96,7 @@ class RunFolder:
             if not self.last_step() and not any(self.shelf.path.glob("*")):
                 return None
             (earlier := unused(self.path, "earlier-{}")).mkdir()
-            for path in [path for pattern in _OF_A_RUN for path in self.path.glob(pattern)]:
+            for path in self._present():
                 path.rename(earlier / path.name)
         return earlier
 
@@ -106,6 +113,24 @@ class RunFolder:
     def record(self, metrics: dict[str, Any]) -> None:
         with self.writing(RunError), self.metrics.open("a") as file:
             file.write(json.dumps(_finite(metrics)) + "\n")
+
+    def _present(self) -> list[Path]:
+        return [self.path / name for name in _OF_A_RUN if os.path.lexists(self.path / name)]
+
+    def _refuse_others_files(self) -> None:
+        """What shardwise did not write, it never replaces. A run that has begun has signed its lock."""
+        if links := [name for name in _WRITTEN_IN_PLACE if (self.path / name).is_symlink()]:
+            raise InputError(f"{self.path / links[0]} is a link, which a run would write through; remove it")
+        signature = self._lock_file.read_text("utf-8", "replace")[:200] if self._lock_file.is_file() else ""
+        has_checkpoints = any((self.shelf.folder(step) / MANIFEST).exists() for step in self.shelf.steps())
+        if self._laid_out or re.match(r"process \d+ on ", signature) or has_checkpoints:
+            return
+        taken = [path for path in self._present() if not path.is_dir() or any(path.iterdir())]
+        if names := [path.name for path in taken] + ["lock"] * bool(signature):
+            raise InputError(
+                f"out = {self.out!r} holds {', '.join(names)}, which no run of shardwise wrote and this one would "
+                "replace; give another out, or move them"
+            )
 
     def _recorded(self) -> Iterator[tuple[int, int]]:
         """The step of each whole line, and where in the file the line ends."""

@@ -129,12 +129,16 @@ class LocalJob:
 def start_fork_server() -> None:
     """With the stop signals blocked, in it and so in new ranks: a terminal or a scheduler signals every process."""
     _processes.set_forkserver_preload(PRELOADED)
+    unset = "PYTHONSAFEPATH" not in os.environ
+    os.environ.setdefault("PYTHONSAFEPATH", "1")  # or they would import from the working directory as they start
     for start in (resource_tracker.ensure_running, forkserver.ensure_running):
         usual = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+    if unset:
+        del os.environ["PYTHONSAFEPATH"]
 
 
 def _pass_on(number: int, processes: list[BaseProcess]) -> None:

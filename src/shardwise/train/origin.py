@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from shardwise.config.data import Data
-from shardwise.config.files import Table, read_table
+from shardwise.config.files import Table, read_table, replacing
 from shardwise.config.presets import MODELS
 from shardwise.config.run import Run
 from shardwise.config.source import config_path
@@ -29,9 +29,14 @@ def keep_origin(run: Run, run_folder: RunFolder, trunk: Path | None) -> None:
     if tokenizer := _tokenizer_in_use(run):
         generation |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": list(tokenizer.stop_ids) or None}
     with run_folder.writing():
-        if trunk and (trunk / FOLDER).is_dir():
-            shutil.copytree(trunk / FOLDER, folder, dirs_exist_ok=True)
+        if trunk and (trunk / FOLDER).is_dir() and not (trunk / FOLDER).is_symlink():
+            shutil.copytree(trunk / FOLDER, folder, ignore=_links, dirs_exist_ok=True)
         write_settings(folder, config, generation, tokenizer)
+
+
+def _links(folder: str, names: list[str]) -> list[str]:
+    """A run writes none, so one in a received folder could only lead to a file of the user's own."""
+    return [name for name in names if Path(folder, name).is_symlink()]
 
 
 def write_settings(folder: Path, config: Table, generation: Table, tokenizer: Tokenizer | None) -> None:
@@ -41,8 +46,8 @@ def write_settings(folder: Path, config: Table, generation: Table, tokenizer: To
     for name, table in ((CONFIG, config), (GENERATION, generation)):
         if table:
             folder.mkdir(exist_ok=True)
-            (draft := folder / f"{name}.new").write_text(json.dumps(table, indent=2) + "\n", "utf-8")
-            draft.rename(folder / name)  # a run may be reading its own copy as its source
+            with replacing(folder / name) as draft:  # a run may be reading its own copy as its source
+                draft.write_text(json.dumps(table, indent=2) + "\n", "utf-8")
 
 
 def check_tokenizer(run: Run, out: Path) -> None:

@@ -5,11 +5,12 @@ import hashlib
 import importlib.util
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from shardwise.config.files import replacing
 from shardwise.config.run import Run
 from shardwise.errors import InputError
 
@@ -93,15 +94,22 @@ def _csv(run: Run, metrics_file: Path, first_step: int) -> Iterator[Sink]:
             with path.open("a", newline="") as file:
                 csv.DictWriter(file, columns).writerow(new)
             return
-        with metrics_file.open() as lines:
-            columns.update((name, None) for line in lines for name in row(json.loads(line)))
+        columns.update((name, None) for earlier in _whole_lines(metrics_file) for name in row(earlier))
         columns.update(dict.fromkeys(new))
-        with metrics_file.open() as lines, path.open("w", newline="") as file:
+        with replacing(path) as draft, draft.open("w", newline="") as file:
             writer = csv.DictWriter(file, columns)
             writer.writeheader()
-            writer.writerows(row(json.loads(line)) for line in lines)
+            writer.writerows(map(row, _whole_lines(metrics_file)))
 
     yield record
+
+
+def _whole_lines(metrics_file: Path) -> Iterator[Metrics]:
+    with metrics_file.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                if isinstance(metrics := json.loads(line), dict):
+                    yield metrics
 
 
 _OPENERS = {"tensorboard": _tensorboard, "wandb": _wandb, "csv": _csv}

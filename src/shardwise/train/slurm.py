@@ -17,6 +17,7 @@ from shardwise.config.resilience import Slurm
 from shardwise.errors import InputError
 from shardwise.train.slurm_nodes import Resources
 
+SAFE_PATH = "export PYTHONSAFEPATH=1  # Python imports nothing from the working directory"
 SIGNAL_SLACK_S = 60  # Slurm may send its warning this much early
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _SECRET = re.compile(r"\b(\w*(?:TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY))=[\"']?[^\s\"'$`]", re.IGNORECASE)
@@ -91,7 +92,7 @@ def batch_script(
     failures, warned, told = shlex.quote(f"{log.absolute().with_suffix('.failures')}"), signal.SIGUSR1, signal.SIGTERM
     paragraphs = [
         "\n".join(["#!/bin/bash", *map(_directive, directives)]),
-        "\n".join(["set -e", f"cd {shlex.quote(str(Path.cwd()))}", *slurm.setup]),
+        "\n".join(["set -e", f"cd {shlex.quote(str(Path.cwd()))}", *slurm.setup, SAFE_PATH]),
         f"{shlex.join([*command, *first])} || true" * bool(first),
         f"status=0\n{shlex.join([*command, *arguments])} || status=$?",
         _REQUEUE.format(failures=failures, warned=128 + warned, told=128 + told, retries=slurm.retries) * requeue,

@@ -107,6 +107,8 @@ def _resume(run: Run, folder: RunFolder) -> Start:
         inherited["train"] = {"expert_kernels": "pytorch"}  # as in every checkpoint from before the kernel check
     if run.checkpoint.branch and not run.checkpoint.branch_step:
         inherited["checkpoint"] = {"branch_step": newest.run.checkpoint.branch_step}
+    if "keep" not in run.checkpoint.model_fields_set and newest.run.checkpoint.keep > run.checkpoint.keep:
+        inherited.setdefault("checkpoint", {})["keep"] = newest.run.checkpoint.keep  # a forgotten key deletes nothing
     steps, surplus = folder.shelf.steps()[::-1], surplus_tokens(run, newest)
     return Start(
         resumes=True, source=run.out, steps=steps, surplus_tokens=surplus, inherited=inherited, kernels=newest.kernels

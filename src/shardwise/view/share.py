@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from shardwise.config.files import replacing
 from shardwise.errors import InputError
 from shardwise.view import words
 from shardwise.view.document import render
@@ -41,6 +42,8 @@ def write_site(show: Show, folder: Path, base: str, link: Link | None) -> None:
         link=link,
     )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "player.html").write_text(show.page(), "utf-8", "replace")
-    (folder / "index.html").write_text(index, "utf-8", "replace")
-    draw_picture(trace).save(folder / "card.png", optimize=True)
+    for name, text in (("player.html", show.page()), ("index.html", index)):
+        with replacing(folder / name) as draft:
+            draft.write_text(text, "utf-8", "replace")
+    with replacing(folder / "card.png") as draft:
+        draw_picture(trace).save(draft, "png", optimize=True)
