@@ -58,7 +58,7 @@ def their_greedy(model, prompt, count):
 @pytest.mark.parametrize("case", CASES)
 def test_each_family_comes_back_with_the_same_logits_and_writes_what_transformers_does(case):
     theirs = saved_model("model", *CASES[case]).eval()
-    fine_tune("model", "optimizer.lr=0 layout.tp=2 layout.ep=2")
+    assert "left out" not in fine_tune("model", "optimizer.lr=0 layout.tp=2 layout.ep=2")
     shutil.rmtree("model")
     succeed("export", "out", "exported", "--shard-gb", 3e-5)
     assert len(list(Path("exported").glob("*.safetensors"))) > 1
@@ -89,6 +89,7 @@ def test_a_model_trained_from_nothing_finds_a_family(overrides, architecture):
     exported = load("exported")
     assert type(exported).__name__ == f"{architecture}ForCausalLM"
     assert len(exported.lm_head.weight) == 101
+    assert all(each.numel() for each in load_file("exported/model.safetensors").values())
     assert our_loss(IDS[0], "layout.cp=2") == pytest.approx(their_loss(exported, IDS[0]), rel=1e-6)
     assert our_greedy("out", IDS[0, :5], 8) == their_greedy(exported, IDS[0, :5], 8)
 
@@ -165,6 +166,41 @@ def test_a_bias_that_stops_moving_stays(where):
     learnt = state()["buffers", "layers.1.expert_bias"]
     train(f"train.steps=4 routing.bias_rate=0 {where}")
     assert learnt.any() and torch.equal(state("branch" if where else "out")["buffers", "layers.1.expert_bias"], learnt)
+
+
+def test_a_branch_drops_the_bias_only_when_told_to_and_can_then_be_exported():
+    write_run()
+    train("train.steps=3 routing.bias_rate=0.05")
+    branch = "train.steps=1 routing.bias_rate=0 checkpoint.branch=out"
+    assert "bias is dropped" in train(f"{branch} out=without routing.bias=false")
+    assert "Qwen3Moe" in succeed("export", "without", "exported")
+    succeed("train", "out/run.toml", *branch.split(), "out=with")
+    assert state("with")["buffers", "layers.1.expert_bias"].any()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_added_tokens_grow_the_embedding_and_the_head(tied):
+    theirs = saved_model("model", "llama", {"tie_word_embeddings": tied})
+    said = fine_tune("model", "model.vocab=260 optimizer.lr=0 layout.tp=2 layout.dp=2 layout.zero=3")
+    assert "159 added tokens" in said and "left out" not in said
+    succeed("export", "out", "exported")
+    theirs.resize_token_embeddings(260)  # around the mean, with a little noise
+    grown = load("exported").state_dict()
+    for name, tensor in theirs.state_dict().items():
+        torch.testing.assert_close(grown[name], tensor, atol=1e-4, rtol=0)
+    assert torch.equal(grown["lm_head.weight"][:101], theirs.lm_head.weight[:101])
+
+
+def test_multi_token_prediction_is_exported_with_its_copies_and_named_when_a_run_leaves_it_out():
+    write_run()
+    train("train.steps=1 routing.score=sigmoid model.shared_ffn=24 model.layers=2 model.mtp_layers=1")
+    succeed("export", "out", "exported")
+    stored = load_file("exported/model.safetensors")
+    assert torch.equal(stored["model.layers.2.embed_tokens.weight"], stored["model.embed_tokens.weight"])
+    assert torch.equal(stored["model.layers.2.shared_head.head.weight"], stored["lm_head.weight"])
+    assert "left out" not in fine_tune("exported", "out=whole model.mtp_layers=1")
+    assert "of the source, in layer 2," in fine_tune("exported", "out=plain")
+    assert "of the source, in layers 1 to 2," in fine_tune("exported", "out=cut model.layers=1")
 
 
 def test_a_resume_keeps_its_tokenizer_when_the_source_has_gone():

@@ -72,6 +72,7 @@ def test_a_collapse_is_announced_once_and_healthy_routing_never():
     said = train("train.steps=20", meddle=before_steps(collapse))
     assert said.count("routing has collapsed") == 1
     assert "layer 1" in metrics()[9]["warnings"][0]
+    assert "bias_rate" not in said  # which this Qwen3-MoE could not be exported with
 
 
 def test_metrics_reach_tensorboard_csv_and_wandb_once_each_across_a_resume():

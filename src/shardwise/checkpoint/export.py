@@ -46,9 +46,10 @@ def exported_tensors(saved: Saved, family: Family, precision: Precision) -> list
     has_bias = bool(family.fixed.get("routing.bias"))
     biases = expert_biases(model, saved.run.routing.model_copy(update={"bias": has_bias})).values()
     grouped = defaultdict(list)
-    for ours in (*logical_tensors(model), *biases, *_absent_shared_experts(model, family)):
-        place = their_place(family.tensors, ours.name)
-        assert place, ours.name
+    own = (*logical_tensors(model), *biases, *_silent_shared_experts(model, family))
+    for name, ours in (*((each.name, each) for each in own), *_copies(model)):
+        place = their_place(family.tensors, name)
+        assert place, name
         grouped[place[0].name].append((place[1] or 0, place[0], ours))
     tensors = []
     for name, members in grouped.items():
@@ -60,9 +61,17 @@ def exported_tensors(saved: Saved, family: Family, precision: Precision) -> list
     return tensors
 
 
-def _absent_shared_experts(model: Model, family: Family) -> Iterator[Shard]:
-    """A family that has a shared expert expects its tensors even at a width of 0."""
-    shapes = {"shared.gate": (0, model.hidden), "shared.up": (0, model.hidden), "shared.down": (model.hidden, 0)}
+def _copies(model: Model) -> Iterator[tuple[str, Shard]]:
+    """The ends of the model, under the names that each layer of multi-token prediction has for them."""
+    for index in range(model.layers, model.depth):
+        for end in ("embed", "head"):
+            yield f"layers.{index}.{end}", Shard.of("embed" if model.tie_embeddings else end, model.vocab, model.hidden)
+
+
+def _silent_shared_experts(model: Model, family: Family) -> Iterator[Shard]:
+    """Zeros, for a family that always has a shared expert. Engines such as llama.cpp fail on a width of 0."""
+    inward = model.expert_ffn, model.hidden
+    shapes = {"shared.gate": inward, "shared.up": inward, "shared.down": inward[::-1]}
     for layer in () if model.shared_ffn else model.moe_layers:
         for name, shape in (shapes | {"shared_gate": (1, model.hidden)}).items():
             if f"layers.#.{name}" in family.tensors:
@@ -90,7 +99,7 @@ def write_weights(
         held.sort(key=lambda tensor: -tensor.dtype.itemsize)  # so that each lies aligned
         with (folder / name).open("wb") as file:
             file.write(_header(held))
-            for values in (values for tensor in held if tensor.bytes for values in _values(saved, tensor)):
+            for values in (values for tensor in held for values in _values(saved, tensor)):
                 advance(file.write(values.contiguous().view(torch.uint8).numpy().data))
 
 

@@ -1,7 +1,7 @@
 """Reads rectangles of logical tensors from the safetensors files of a Hugging Face model folder."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,8 @@ _AFRESH = "or set model.pretrained = false to start from fresh weights"
 _OTHER_FORMATS = "pth", "pt", "ckpt", "gguf", "h5", "msgpack", "npz", "onnx", "distcp", "nemo", "safetensors*"
 _UNREADABLE = ("*.bin", "*.index.json", *(f"{within}*.{ending}" for within in ("", "*/") for ending in _OTHER_FORMATS))
 _SCALES = "_scale_inv"
+# Tables that any model works out again, and the copies that a layer of multi-token prediction is stored with.
+_REDUNDANT = re.compile(r"(inv_freq|\.attn\.(masked_)?bias|\d\.(embed_tokens|shared_head\.head)\.weight)$")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -59,6 +61,7 @@ class Weights:
             stacked_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
         )
         self._block = (config.get("quantization_config") or {}).get("weight_block_size") or ()
+        self.vocab: int | None = config.get("vocab_size")
         self._files: dict[str, Any] = {}
         for path in self._paths():
             try:
@@ -69,6 +72,11 @@ class Weights:
 
     def has(self, name: str) -> bool:
         return self._find(name) is not None
+
+    def besides(self, names: Iterable[str]) -> list[str]:
+        """Their names for what the files hold beyond these tensors of ours."""
+        taken = {found[0].name for found in map(self._find, names) if found}
+        return [name for name in self._files if name.removesuffix(_SCALES) not in taken and not _REDUNDANT.search(name)]
 
     def read(self, shard: Shard) -> "Tensor":
         found = self._find(shard.name)

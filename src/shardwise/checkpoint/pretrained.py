@@ -1,10 +1,11 @@
 """A run's first weights from a Hugging Face model, with what the run adds to that model.
 
 Upcycling makes each expert a copy of its layer's dense MLP. Since the gates add up to 1, and anything else that is new
-starts out silent or off to the side, the first loss is the dense model's.
+starts out silent or off to the side, the first loss is the dense model's. An added token starts as the mean of the
+others, in the embedding and in the head, so that it takes no more than an average token's share of the probability.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -16,6 +17,8 @@ from shardwise.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_ROWS_AT_ONCE = 4096
 
 
 def find_weights(run: Run) -> Path | None:
@@ -31,12 +34,19 @@ class Pretrained:
         layers, has = range(run.model.depth), self._weights.has
         self.fresh_layers = {i for i in layers[run.model.layers :] if not has(f"layers.{i}.join")}
         self.upcycled = {each.index for each in run.model.moe_layers if has(f"layers.{each.index}.mlp.up")}
+        self._known = range(min(self._weights.vocab or run.model.vocab, run.model.vocab))
+        self.added_tokens = run.model.vocab - len(self._known)
+        self._mean_rows: dict[str, Tensor] = {}
 
     def read(self, shard: Shard, fresh: Callable[[Shard], "Tensor"]) -> "Tensor":
         origin = self._origin(shard)
         if isinstance(origin, Shard):
-            return self._weights.read(origin)
+            return self._grown(origin) if self._grows(origin) else self._weights.read(origin)
         return fresh(shard) if origin == "fresh" else fresh(shard).zero_()
+
+    def left_out(self) -> list[str]:
+        """The source's tensors that the run's model has no place for."""
+        return self._weights.besides(["head", *(each.name for each in self._wanted())])
 
     def check(self) -> None:
         model, routing = self._run.model, self._run.routing
@@ -50,11 +60,33 @@ class Pretrained:
                 f"upcycling copies the dense MLP into each expert; use model.expert_ffn = {model.ffn}, "
                 "or set model.pretrained = false to start from fresh weights"
             )
-        for tensor in (*logical_tensors(model), *expert_biases(model, routing).values()):
-            if isinstance(origin := self._origin(tensor), Shard):
-                self._weights.check(origin)
+        for tensor in self._wanted():
+            self._weights.check(tensor)
         if model.tie_embeddings and self._weights.has("head"):
-            self._check_tied(Shard.of("head", model.vocab, model.hidden))
+            self._check_tied(self._as_stored("head"))
+
+    def _wanted(self) -> Iterator[Shard]:
+        model = self._run.model
+        for tensor in (*logical_tensors(model), *expert_biases(model, self._run.routing).values()):
+            if isinstance(origin := self._origin(tensor), Shard):
+                yield self._as_stored(origin.name) if self._grows(origin) else origin
+
+    def _grows(self, shard: Shard) -> bool:
+        return shard.name in ("embed", "head") and shard.rows.stop > self._known.stop
+
+    def _as_stored(self, name: str) -> Shard:
+        return Shard.of(name, len(self._known), self._run.model.hidden)
+
+    def _grown(self, shard: Shard) -> "Tensor":
+        stored = self._as_stored(shard.name)
+        if shard.name not in self._mean_rows:  # of whole rows, so that every layout adds them up alike
+            blocks = (self._known[start:][:_ROWS_AT_ONCE] for start in self._known[::_ROWS_AT_ONCE])
+            first, *rest = (self._weights.read(stored.with_rows(rows)).double().sum(0) for rows in blocks)
+            self._mean_rows[shard.name] = (sum(rest, first) / len(self._known)).float()
+        values = self._mean_rows[shard.name][shard.index[1]].repeat(len(shard.rows), 1)
+        if known := self._known[shard.rows.start :]:
+            values[: len(known)] = self._weights.read(shard.with_rows(known))
+        return values
 
     def _check_tied(self, head: Shard) -> None:
         """transformers quietly unties a pair that was saved with different values."""

@@ -1,5 +1,6 @@
 """A run in words, printed before it starts."""
 
+import re
 from pathlib import Path
 
 from shardwise.checkpoint.pretrained import Pretrained
@@ -28,7 +29,20 @@ def print_model(run: Run, pretrained: Path | None) -> None:
             fact("", f"upcycled: each expert of {counted(len(first.upcycled), 'layer')} is a copy of the dense MLP")
         if first.fresh_layers:
             fact("", "the layers of multi-token prediction are fresh")
+        if first.added_tokens:
+            fact("", f"{counted(first.added_tokens, 'added token')}, each starting as the mean of the others")
+        if left_out := first.left_out():
+            fact("", f"left out: {counted(len(left_out), 'tensor')} of the source, {_whereabouts(left_out)}")
     print_cautions(run)
+
+
+def _whereabouts(names: list[str]) -> str:
+    numbers = [re.search(r"\.(\d+)\.", name) for name in names]
+    layers = sorted({int(number[1]) for number in numbers if number})
+    if not all(numbers):
+        return f"such as {names[numbers.index(None)]}"
+    where = f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"
+    return f"in {where}, such as {names[0]}"
 
 
 def print_cautions(run: Run) -> None:

@@ -57,6 +57,8 @@ _DEEPSEEK_TENSORS = {
     ),
     **_linears("layers.#.shared.", f"{_LAYER}mlp.shared_experts.", _MLP),
     **_linears("layers.#.", _LAYER, {"token_norm": "enorm", "state_norm": "hnorm", "join": "eh_proj"}),
+    "layers.#.embed": Stored(f"{_LAYER}embed_tokens.weight"),  # multi-token prediction is stored with copies of these
+    "layers.#.head": Stored(f"{_LAYER}shared_head.head.weight"),
     "layers.#.out_norm": Stored(f"{_LAYER}shared_head.norm.weight"),
     "layers.#.expert_bias": Stored(f"{_LAYER}mlp.gate.e_score_correction_bias"),
 }

@@ -47,11 +47,17 @@ def to_hf_config(run: Run, origin: Table) -> Table:
             found["routing.bias"] = wanted.get("routing.bias")
         misses[name] = [f"{key} = {_shown(value)}" for key, value in wanted.items() if not _same(value, found.get(key))]
         if not misses[name]:
-            return config
+            return config | _silent_shared_expert(config, run.model)
     nearest = min(misses, key=lambda name: len(misses[name]))
     raise InputError(
         f"no Hugging Face family has this model: the nearest, {nearest}, cannot have {', '.join(misses[nearest])}"
     )
+
+
+def _silent_shared_expert(config: Table, model: Model) -> Table:
+    """`checkpoint/export.py` writes it, as zeros."""
+    widths = {"shared_expert_intermediate_size": model.expert_ffn, "n_shared_experts": 1}
+    return {key: width for key, width in widths.items() if model.moe_layers and config.get(key) == 0}
 
 
 def _transformers_builds(name: str, model: Model) -> bool:

@@ -168,7 +168,8 @@ def _fill_job(run: Run, ranks: int) -> Run:
 
 
 def changed(run: Run, changes: Table) -> Run:
-    return _validated(_tidy(merge(run.model_dump(), changes)))
+    """A key that nobody has given stays so, since a checkpoint may yet supply it."""
+    return _validated(_tidy(merge(run.model_dump(exclude_unset=True), changes)))
 
 
 def for_generation(run: Run, ranks: int) -> Run:
@@ -194,5 +195,7 @@ def to_toml(run: Run, given: Table | None = None) -> str:
     if given is not None:
         for name in ("model", "routing"):
             table[name] = {key: value for key, value in table[name].items() if key in (given.get(name) or ())}
+    if "bias" not in run.routing.model_fields_set:  # written out, it would keep a branch from taking its trunk's
+        table["routing"].pop("bias", None)
     table["train"]["micro_batch"] = run.micro_batch
     return tomli_w.dumps(table)

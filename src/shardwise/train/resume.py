@@ -40,6 +40,8 @@ def take_up(run: Run, start: Start, trainer: Trainer, dataset: Dataset, rank: Ra
         changed = list(map(str, changes(saved.run, run)))
         if progress.epoch_samples not in (None, dataset.epoch_samples):
             changed.append(f"samples in the data: {progress.epoch_samples:,} → {dataset.epoch_samples:,}")
+        if run.model.moe_layers and saved.run.routing.has_bias and not run.routing.has_bias:
+            changed.append("the expert bias is dropped, as routing.bias = false")
         rank.report(Restored(str(saved.folder), origin.step, position, changed))
     return origin
 

@@ -54,7 +54,8 @@ class CollapseWatch:
         self._load, self._steps = load if self._load is None else self._load + load, self._steps + 1
         if self._steps < PATIENCE or self._load[0].sum() < PATIENCE * load.shape[1]:
             return []
-        found = []
+        # A bias that the model does not have yet would cost most families their export.
+        found, remedy = [], "routing.aux_loss" + " or routing.bias_rate" * self._run.routing.has_bias
         for layer, counts in zip(layers, self._load, strict=True):
             shares = counts[counts > 0] / counts.sum()
             in_use = float(np.exp(-(shares * np.log(shares)).sum()))
@@ -64,8 +65,8 @@ class CollapseWatch:
                 self._collapsed.add(layer.index)
                 found.append(
                     f"routing has collapsed in layer {layer.index}: over the last {self._steps} steps its tokens went "
-                    f"to about {in_use:.0f} of the {layer.experts} experts. If that lasts, raise routing.aux_loss or "
-                    "routing.bias_rate, or warm up for longer."
+                    f"to about {in_use:.0f} of the {layer.experts} experts. If that lasts, raise {remedy}, or warm "
+                    "up for longer."
                 )
         self._load, self._steps = None, 0
         return found

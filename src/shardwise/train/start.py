@@ -126,5 +126,6 @@ def _branch(run: Run, source: str, folder: RunFolder) -> Start:
     step = run.checkpoint.branch_step
     check_branch(run, saved := open_checkpoint(source, step, check=Saved.check_sizes))
     check_tokenizer(run, user_path(source))
-    inherited = inheritance(run, saved) | {"checkpoint": {"branch_step": saved.step}}  # the trunk may train on
+    inherited = {} if "bias" in run.routing.model_fields_set else inheritance(run, saved)
+    inherited["checkpoint"] = {"branch_step": saved.step}  # the trunk may train on
     return Start(source=source, steps=[step] if step else kept_steps(source)[::-1], inherited=inherited)
