@@ -221,6 +221,7 @@ def test_plan_prints_its_report_without_pytorch():
         (["cluster.name=v100"], "V100 has no bf16"),
         (["cluster.load=nowhere"], "there is no file nowhere"),
         (["cluster.load=36"], "use at most 35"),
+        (["model.layers=4096", "model.experts=16384"], "experts in all layers"),
         (["layout.dp=524288", "train.global_batch=524288"], "limit of 1,048,576"),
     ],
 )

@@ -140,9 +140,10 @@ def test_a_page_that_cannot_be_written_whole_leaves_the_old_one(monkeypatch):
     assert contents() == before
 
 
-def test_a_resume_that_forgets_how_many_to_keep_deletes_none():
+@pytest.mark.parametrize("layout", ["", "layout=auto layout.dp=1"])
+def test_a_resume_that_forgets_how_many_to_keep_deletes_none(layout):
     train("checkpoint.every=1 checkpoint.keep=100 train.stop_at=5")
-    train("checkpoint.every=1 train.stop_at=6")
+    train(f"checkpoint.every=1 train.stop_at=6 {layout}")
     assert kept_steps("out") == [1, 2, 3, 4, 5, 6]
     train("checkpoint.every=1 checkpoint.keep=3 train.stop_at=7")
     assert kept_steps("out") == [5, 6, 7]
@@ -208,3 +209,12 @@ def test_an_override_that_may_mean_a_thousand_is_refused():
     with pytest.raises(InputError, match=r"train\.steps.*whole"):
         load_run("demo", ["train.steps=1.000"])
     assert load_run("demo", ["train.steps=1e3", "optimizer.clip=1.000"]).steps == 1000
+
+
+@pytest.mark.parametrize(
+    ("override", "complaint"),
+    [("model.experts=16000000", "parameters alone take"), ("train.global_batch=16000000", "the limit is 65,536")],
+)
+def test_a_slip_of_the_finger_in_a_size_is_refused_before_anything_starts(override, complaint):
+    refused = shardwise("train", "demo", "model.hidden=1024", "train.device=cpu", override)
+    assert (refused.returncode, complaint in refused.stderr, Path("runs").exists()) == (2, True, False)

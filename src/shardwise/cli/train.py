@@ -43,7 +43,7 @@ def train(
     from shardwise.config.load import load_run
     from shardwise.errors import InputError
     from shardwise.program.lower import lower
-    from shardwise.train.fitting import fit_warning, with_best_layout
+    from shardwise.train.fitting import fit_warning, refuse_hopeless, with_best_layout
     from shardwise.train.folder import RunFolder
     from shardwise.train.job import place_in_started_job
     from shardwise.train.kernel_check.request import refuse_impossible_kernels
@@ -65,6 +65,7 @@ def train(
     if not slurm:
         check_size(run.layout.ranks)
         refuse_impossible_kernels(run)
+        refuse_hopeless(run)
     check_sinks(run)
     check_slurm(run.slurm)
     lower(run)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterable
 from functools import cache, lru_cache
 from itertools import groupby
 
+from shardwise.config.architecture import Model
 from shardwise.config.run import Run
 from shardwise.errors import InputError
 from shardwise.plan.kinds import kinds_of
@@ -20,6 +21,7 @@ from shardwise.program.expand import Expander
 MAX_GPUS = 2**20
 MAX_SEQ_LEN = 2**21
 MAX_EXPERTS = 2**14
+MAX_EXPERTS_IN_ALL = 2**21
 _NOTHING = Work()
 
 
@@ -43,9 +45,16 @@ def check_limits(run: Run, gpus: int) -> None:
         ("GPUs", gpus, MAX_GPUS),
         ("tokens in a sequence", run.train.seq_len, MAX_SEQ_LEN),
         ("experts in a layer", experts if isinstance(experts, int) else max(experts), MAX_EXPERTS),
+        ("experts in all layers", _all_experts(run.model), MAX_EXPERTS_IN_ALL),
     ):
         if size > most:
             raise InputError(f"{size:,} {name} pass the planner's limit of {most:,}; plan a smaller job")
+
+
+def _all_experts(model: Model) -> int:
+    if isinstance(model.experts, int):
+        return model.experts * (model.layers - len(model.dense_layers))
+    return sum(model.experts)
 
 
 class Workload:

@@ -10,6 +10,7 @@ import subprocess
 
 from shardwise.config.cluster import Cluster
 from shardwise.config.computer import physical_memory, usable_cores
+from shardwise.config.parameters import count_parameters
 from shardwise.config.run import Run
 from shardwise.errors import InputError
 from shardwise.plan.floors import Floors
@@ -19,6 +20,8 @@ from shardwise.plan.search import Search
 from shardwise.train.job import Place
 
 MOST_CPU_RANKS = 8
+MOST_MICROBATCHES = 2**16
+HOPELESS = 2  # times the memory that there is, which leaves room for swap
 
 
 def with_best_layout(run: Run, place: Place | None) -> Run:
@@ -39,6 +42,22 @@ def with_best_layout(run: Run, place: Place | None) -> Run:
         f"layout = 'auto' finds no layout of {most:,} rank(s) that fits; use more of them or a shorter train.seq_len, "
         "or give a layout to try it anyway"
     )
+
+
+def refuse_hopeless(run: Run) -> None:
+    """What could only bring this machine down, or keep it busy for minutes before it says so."""
+    if run.microbatches > MOST_MICROBATCHES:
+        raise InputError(
+            f"train.global_batch = {run.train.global_batch:,} comes to {run.microbatches:,} micro-batches a step, and "
+            f"the limit is {MOST_MICROBATCHES:,}; it counts sequences, not tokens. Lower it, or raise layout.dp"
+        )
+    here = on_this_hardware(run.model_copy(update={"cluster": Cluster()}), local_ranks=1).cluster.memory_gib
+    parameters = count_parameters(run.model)[0]
+    if here and (needed := 2 * parameters / run.layout.ranks / GIB) > HOPELESS * here:
+        raise InputError(
+            f"the weights of {parameters:,} parameters alone take {needed:,.0f} GiB a rank or more, and there are "
+            f"{here:.3g} here; use a smaller model, or more machines"
+        )
 
 
 def fit_warning(run: Run, local_ranks: int, here: bool = True) -> str | None:
