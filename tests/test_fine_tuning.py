@@ -46,9 +46,10 @@ def test_a_completion_and_its_end_are_learnt_and_the_prompt_is_not(kind):
     assert theirs.decode(learnt) == "A class.</turn>"
 
 
-def test_special_tokens_written_into_a_pair_are_not_doubled():
+@pytest.mark.parametrize("record", [{"prompt": "<s>What?", "completion": "That.</turn>"}, {"text": "<s>What?</turn>"}])
+def test_special_tokens_written_into_a_record_are_not_doubled(record):
     save_tokenizer("tokenizer", "sentencepiece")
-    tokens, _ = first_sample(run_on({"prompt": "<s>What?", "completion": "That.</turn>"}, tokenizer="tokenizer"))
+    tokens = Dataset(run_on(record, seq_len=2, tokenizer="tokenizer")).training.files[0].ids.tolist()
     assert (tokens.count(1), tokens.count(2)) == (1, 1)
 
 
@@ -67,6 +68,9 @@ def test_a_conversation_has_transformers_ids_and_its_mask_of_the_answers(kind):
     for template in (None, "marking.jinja"):
         run = run_on({"messages": CHAT}, tokenizer="tokenizer", chat_template=template)
         assert first_sample(run) == (expected.input_ids, answers)
+        muted = [*CHAT[:2], CHAT[2] | {"weight": 0}, CHAT[3], CHAT[4] | {"weight": 1}]
+        tokens, learnt = first_sample(run_on({"messages": muted}, tokenizer="tokenizer", chat_template=template))
+        assert (tokens, theirs.decode(learnt)) == (expected.input_ids, "Its function.</turn>")
 
 
 def test_the_token_that_stops_generation_is_learnt_also_when_it_opens_the_next_turn():
@@ -93,6 +97,36 @@ def test_parquet_with_tools_and_a_tokenized_file_give_the_same_sample():
     assert expected[0] == theirs.apply_chat_template(CHAT, tools=tools).input_ids
     tokenize(["a.parquet"], "a", "tokenizer")
     assert first_sample(run_on(paths="a.parquet", tokenizer="tokenizer")) == first_sample(run_on(paths="a")) == expected
+
+
+def call(**arguments):
+    return {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
+CALLING = (
+    "{% for m in messages %}{% if m.role == 'user' %}"
+    "{{ 'Tools: f' if 'user' not in messages[loop.index:] | map(attribute='role') | list }}{{ m.content }}<turn>"
+    "{% elif m.role == 'tool' %}{{ raise_exception('no call') if not loop.previtem.tool_calls }}={{ m.content }}<turn>"
+    "{% else %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}</turn>"
+    "{% endif %}{% endfor %}"
+)
+
+
+def test_parquet_adds_no_arguments_to_a_call():
+    theirs = save_tokenizer("tokenizer", template=CALLING)
+    records = [{"messages": [CHAT[1], each]} for each in (call(port="Hull"), call(seats=2))]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "a.parquet")
+    _, learnt = first_sample(run_on(paths="a.parquet", tokenizer="tokenizer"))
+    assert theirs.decode(learnt) == '{"port": "Hull"}</turn>'
+
+
+def test_calls_are_found_where_the_template_moves_its_tools_and_insists_on_a_call_before_a_result():
+    theirs = save_tokenizer("tokenizer", template=CALLING)
+    result = {"role": "tool", "content": "9"}
+    messages = [CHAT[1], call(a=1), result, call(a=1), result, *CHAT[2:]]
+    tokens, learnt = first_sample(run_on({"messages": messages}, tokenizer="tokenizer"))
+    assert tokens == theirs.apply_chat_template(messages).input_ids
+    assert theirs.decode(learnt) == '{"a": 1}</turn>' * 2 + "A kind of object, naïvely.</turn>Its function.</turn>"
 
 
 def test_packed_examples_stay_whole_and_apart():

@@ -18,7 +18,7 @@ from shardwise.data.tokens import Tokens
 from shardwise.data.writer import locked, write_pair
 from shardwise.errors import InputError
 
-REVISION = 1  # goes up when the same files would now give other tokens
+REVISION = 2  # goes up when the same files would now give other tokens
 
 
 class Cache:

@@ -45,7 +45,10 @@ class ChatTemplate:
         return self._render(messages, generation_prompt, tools).replace(_MARK, "")
 
     def with_answers(self, messages: Sequence[Message], first: int = 0, tools: object = None) -> tuple[str, list[Span]]:
-        """The conversation's text, and where in it the assistant's turns lie, from message `first` on."""
+        """The conversation's text, and where in it the assistant's turns lie, from message `first` on.
+
+        As in OpenAI's format, a turn of weight 0 is there to be read, and is no answer.
+        """
         parts = self._render(messages, False, tools).split(_MARK)
         text = "".join(parts)
         turns = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
@@ -53,11 +56,14 @@ class ChatTemplate:
             return text, []
         if not all(word in text for word in _WORD.findall(messages[turns[-1]]["content"])[-1:]):
             raise self._leaves_out(turns[-1])
+        muted = [turn for turn in turns if messages[turn].get("weight") == 0]
         if not self._marks_answers:
-            return text, [self._find_answer(text, messages, turn, tools) for turn in turns]
+            return text, [self._find_answer(text, messages, turn, tools) for turn in turns if turn not in muted]
         marks = list(accumulate(map(len, parts)))
         begin = self._find_answer(text, messages, turns[0], tools)[0] if first else 0
-        return text, [(start, end) for start, end in zip(marks[::2], marks[1::2], strict=False) if end > begin]
+        unlearnt = [self._find_answer(text, messages, turn, tools) for turn in muted]
+        marked = zip(marks[::2], marks[1::2], strict=False)
+        return text, [span for span in marked if span[1] > begin and not _lies_in(span, unlearnt)]
 
     def _find_answer(self, text: str, messages: Sequence[Message], turn: int, tools: object) -> Span:
         """What the model would have to write after the generation prompt."""
@@ -67,13 +73,27 @@ class ChatTemplate:
             return start, len(answered)
         # The template writes a turn differently once others follow it. See what changes when the answer does.
         changed = [*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 :]]
-        before, found, after = self.render(changed, False, tools).partition(_STAND_IN)
+        try:
+            before, found, after = self.render(changed, False, tools).partition(_STAND_IN)
+        except InputError:  # it insists that a result follows a call
+            if asked is None or not messages[turn].get("tool_calls"):
+                raise
+            return self._find_call(text, messages, turn, tools)
         if not found:
             raise self._leaves_out(turn)
         start = _shared_length(text, before) if start is None else start
         end = len(text) - _shared_length(text[start:][::-1], after[::-1])
         ending = self._end_of_turn.match(text, end)
         return start, ending.end() if ending else end
+
+    def _find_call(self, text: str, messages: Sequence[Message], turn: int, tools: object) -> Span:
+        """By its wording when it is the last turn. The same call may have been made before."""
+        asked, answered = self.render(messages[:turn], True, tools), self.render(messages[: turn + 1], False, tools)
+        call = answered[_shared_length(asked, answered) :]
+        places = [match.span() for match in re.finditer(re.escape(call), text)]
+        if not call or len(places) < answered.count(call):
+            raise self._leaves_out(turn)
+        return places[answered.count(call) - 1]
 
     def _leaves_out(self, turn: int) -> InputError:
         return InputError(f"the chat template of {self._origin} leaves out message {turn + 1}; use another template")
@@ -85,6 +105,10 @@ class ChatTemplate:
             )
         except Exception as error:  # a template can raise whatever its expressions do
             raise InputError(f"the chat template of {self._origin} fails on these messages: {error}") from None
+
+
+def _lies_in(span: Span, others: Sequence[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -97,7 +97,6 @@ def _messages(value: str | list[Any], role: str) -> list[Message]:
 
 
 def _message(given: Any, number: int) -> Message:
-    # Parquet gives every message the keys of all of them, with nulls.
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):

@@ -104,7 +104,6 @@ def _find_cut(text: str, tokenizer: Tokenizer) -> tuple[int, str, int]:
 def _encode_batch(batch: _Work, tokenizer: Tokenizer) -> list[Encoded]:
     plain = iter(tokenizer.encode_bare([part.text for _, part in batch if isinstance(part, _Piece)]))
     located = iter(tokenizer.encode_with_offsets([part.text for _, part in batch if isinstance(part, Example)]))
-    opening, closing = np.array(tokenizer.opening, np.int32), np.array(tokenizer.closing, np.int32)
     encoded = []
     for number, part in batch:
         if isinstance(part, Example):
@@ -112,9 +111,17 @@ def _encode_batch(batch: _Work, tokenizer: Tokenizer) -> list[Encoded]:
             continue
         ids = next(plain)[part.dropped :]
         if part.text:
-            ids = np.concatenate([opening] * part.first + [ids] + [closing] * part.last)
+            before, after = _missing_ends(ids, tokenizer)
+            ids = np.concatenate([before] * part.first + [ids] + [after] * part.last)
         encoded.append(Encoded(number, ids, last=part.last))
     return encoded
+
+
+def _missing_ends(ids: NDArray[Any], tokenizer: Tokenizer) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """What goes before and after a document, unless it was laid out by hand and has that already."""
+    before, after = tokenizer.opening, tokenizer.closing
+    has_before, has_after = ids[: len(before)].tolist() == before, ids[len(ids) - len(after) :].tolist() == after
+    return np.array([] if has_before else before, np.int32), np.array([] if has_after else after, np.int32)
 
 
 def _label(
@@ -133,12 +140,8 @@ def _label(
                 last = max(stops[stops <= last], default=stops[-1])
             labelled[first : last + 1] = True
     if not example.templated:
-        before, after = tokenizer.opening, tokenizer.closing
-        if ids[: len(before)].tolist() == before:  # a prompt that was laid out by hand has them already
-            before = []
-        if ids[len(ids) - len(after) :].tolist() == after:
-            after = []
-        ids = np.concatenate([np.array(before, np.int32), ids, np.array(after, np.int32)])
+        before, after = _missing_ends(ids, tokenizer)
+        ids = np.concatenate([before, ids, after])
         labelled = np.concatenate([np.zeros(len(before), np.bool_), labelled, np.ones(len(after), np.bool_)])
     labelled[:1] = False  # nothing comes before it to predict it from
     return (ids, labelled) if labelled.any() else (ids[:0], None)

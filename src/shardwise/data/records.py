@@ -83,10 +83,17 @@ def parquet_records(path: Path, advance: Advance, choose: Callable[[Sequence[str
                 advance(size * (row + len(batch)) // rows - size * row // rows)
                 for fields in batch.to_pylist():
                     row += 1
-                    yield Record(f"{path}, row {row}", fields)
+                    yield Record(f"{path}, row {row}", {name: _as_written(each) for name, each in fields.items()})
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         where = f", after row {row}" if row else ""
         raise InputError(f"{path}{where}: this is not a whole Parquet file ({error}); copy it again") from None
+
+
+def _as_written(value: Any) -> Any:
+    """Parquet gives every table in a column the keys of all of them, with nulls."""
+    if isinstance(value, dict):
+        return {key: _as_written(each) for key, each in value.items() if each is not None}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
 def _blocks(path: Path, advance: Advance) -> Iterator[bytes]:
