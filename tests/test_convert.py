@@ -76,6 +76,11 @@ def test_comments_trailing_commas_and_a_byte_order_mark():
     assert converted(loose) == converted(DEEPSPEED)
 
 
+def test_megatron_flags_that_change_no_training_are_passed_over():
+    harmless = "--deterministic-mode --use-checkpoint-opt-param-scheduler --exit-interval 50"
+    assert converted(f"{FLAGS.rstrip()} {harmless}", "a.sh")[0] == converted(FLAGS, "a.sh")[0]
+
+
 def test_megatron_flags_have_megatrons_defaults():
     run, verdicts = converted(FLAGS, "flags.txt", gpus=8)
     assert count_parameters(run.model) == count_parameters(make_run({"model": {"source": "gpt2"}}).model)

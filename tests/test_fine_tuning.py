@@ -99,6 +99,13 @@ def test_parquet_with_tools_and_a_tokenized_file_give_the_same_sample():
     assert first_sample(run_on(paths="a.parquet", tokenizer="tokenizer")) == first_sample(run_on(paths="a")) == expected
 
 
+@pytest.mark.parametrize("weight", ["0", 0.5])
+def test_a_weight_that_would_be_misread_is_refused(weight):
+    save_tokenizer("tokenizer")
+    with pytest.raises(InputError, match="line 1: message 2 has the weight"):
+        Dataset(run_on({"messages": [CHAT[1], CHAT[2] | {"weight": weight}]}, tokenizer="tokenizer"))
+
+
 def call(**arguments):
     return {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
 

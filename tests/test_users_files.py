@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zlib
@@ -218,3 +219,14 @@ def test_an_override_that_may_mean_a_thousand_is_refused():
 def test_a_slip_of_the_finger_in_a_size_is_refused_before_anything_starts(override, complaint):
     refused = shardwise("train", "demo", "model.hidden=1024", "train.device=cpu", override)
     assert (refused.returncode, complaint in refused.stderr, Path("runs").exists()) == (2, True, False)
+
+
+def test_a_received_folder_brings_no_file_of_the_users_into_an_export():
+    Path("private").write_text("my notes")
+    train("train.steps=1 model.vocab=256 data.tokenizer=bytes data.chat_template=private")
+    (kept := Path("out/tokenizer/chat_template.jinja")).unlink()
+    kept.symlink_to(Path("private").absolute())
+    assert "is a link" in shardwise("export", "out", "linked").stderr
+    shutil.rmtree("out/tokenizer")
+    succeed("export", "out", "exported")
+    assert not any(b"my notes" in path.read_bytes() for path in Path("exported").iterdir())

@@ -110,6 +110,8 @@ def _message(given: Any, number: int) -> Message:
             f"message {number} has the role {reprlib.repr(message['role'])}; "
             "write it in small letters, as system, user, assistant or tool"
         )
+    if message.get("weight", 1) not in (0, 1):
+        raise InputError(f"message {number} has the weight {reprlib.repr(message['weight'])}; use the number 0 or 1")
     return message | {"content": content}
 
 

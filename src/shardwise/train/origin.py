@@ -66,9 +66,13 @@ def kept_table(out: Path, name: str) -> Table:
 
 def kept_tokenizer(run: Run, out: Path) -> Tokenizer | None:
     """None if the run trained on token ids, and nothing says what they stand for."""
+    # The folder may be a stranger's. Neither its settings nor its links may bring the user's files into an export.
+    data = run.data.model_copy(update={"chat_template": None})
     if not (out / FOLDER / MAIN).is_file():
-        return _tokenizer_in_use(run)
-    return named_tokenizer(run.data.model_copy(update={"tokenizer": str(out / FOLDER), "chat_template": None}))
+        return _tokenizer_in_use(run.model_copy(update={"data": data}))
+    if links := [path for path in (out / FOLDER).iterdir() if path.is_symlink()]:
+        raise InputError(f"{links[0]} is a link, which no run writes; replace it with a copy of its file, or remove it")
+    return named_tokenizer(data.model_copy(update={"tokenizer": str(out / FOLDER)}))
 
 
 def source_config(run: Run, name: str = CONFIG) -> Table:

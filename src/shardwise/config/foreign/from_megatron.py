@@ -27,6 +27,9 @@ _IDLE = {
     ),
     "--*ckpt* --no-save-* --async-save": "every checkpoint is whole, and loads at any layout",
     "--exit-duration-in-mins --exit-signal-handler": "a run saves on a signal; see slurm.time",
+    "--exit-interval": "to stop early and resume later, set train.stop_at",
+    "--deterministic-mode": "it chooses among Megatron-LM's kernels alone",
+    "--use-checkpoint-opt*-scheduler --override-opt*-scheduler": "a resume follows the run file's schedule",
     "--log* --no-log-* --tensorboard-* --wandb-* --timing-* --profile* --moe-per-layer-logging": "it only reports",
     "--hysteresis --min-loss-scale": "the loss scale halves at every overflow, down to 1",
 }
