@@ -9,9 +9,8 @@ from typing import Any
 from shardwise.errors import RunError
 
 POLL_S = 0.05
-POLLS_PER_S = (
-    1000  # of all ranks together; one thread serves the store, and the first rank's requests queue behind them
-)
+# Of all ranks together: one thread serves the store, and the first rank's requests queue behind them.
+POLLS_PER_S = 1000
 
 
 def pauses(ranks: int) -> Iterator[None]:

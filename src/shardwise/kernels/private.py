@@ -32,9 +32,8 @@ def flops_of(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
         return int(2 * a.numel() * b.shape[-1])
     if not name.startswith(("scaled_dot_product", "flash_attention", "attend", "stack_")):
         return 0
-    named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | {
-        **(keywords or {})
-    }
+    named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False))
+    named.update(keywords or {})
     backward = name.endswith("backward")
     if name.startswith("stack_"):
         weights = sum(named[each].shape[1:].numel() for each in ("up_EUH", "down_EHI"))

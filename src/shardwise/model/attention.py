@@ -82,9 +82,7 @@ def _ring(part: Part, layer: int, batch: MicroBatch) -> Ring:
     masked = batch.starts is not None or 0 < window < run.train.seq_len
     kernel = "plain" if dropout else part.kernels.get("masked attention" if masked else "attention", "plain")
     if window not in batch.stops:
-        pieces, starts = (
-            partial(run.layout.positions, seq_len=run.train.seq_len),
-            batch.starts or [[0]] * run.micro_batch,
-        )
+        pieces = partial(run.layout.positions, seq_len=run.train.seq_len)
+        starts = batch.starts or [[0]] * run.micro_batch
         batch.stops[window] = plan_stops(group, pieces, window, starts, kernel, part.mesh.device)
     return Ring(group, batch.stops[window], kernel, window, model.attention_scale or model.head_dim**-0.5, dropout)

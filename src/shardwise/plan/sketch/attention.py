@@ -67,11 +67,8 @@ class _Attention:
     def __init__(self, pen: Pen, heads: int, kv_heads: int, window: int) -> None:
         run, model = pen.run, pen.run.model
         self.pen, self.ledger, self.heads, self.kv_heads, self.window = pen, pen.ledger, heads, kv_heads, window
-        self.widths, self.dropout, self.cp = (
-            (model.head_dim, model.value_width),
-            model.attention_dropout > 0,
-            run.layout.cp,
-        )
+        self.widths = model.head_dim, model.value_width
+        self.dropout, self.cp = model.attention_dropout > 0, run.layout.cp
         job = "masked attention" if run.data.document_masks or 0 < window < run.train.seq_len else "attention"
         self.kernel = "plain" if self.dropout else pen.ledger.prices.kernels[job]
         self.counts = self._counts(pen.tokens, pen.tokens, kv_heads, self.widths)
@@ -99,11 +96,8 @@ class _Attention:
         return sum(counts[:3]) if backward else counts[3]
 
     def _fused(self, tile: TileSize, count: int, backward: bool) -> None:
-        ledger, element, rows = (
-            self.ledger,
-            self.pen.element,
-            (tile.sequences * tile.queries, tile.sequences * tile.keys),
-        )
+        ledger, element = self.ledger, self.pen.element
+        rows = tile.sequences * tile.queries, tile.sequences * tile.keys
         width, value_width = widths = padded_widths(self.kernel, *self.widths)
         flops = self.heads * tile.scores * (3 * width + 2 * value_width if backward else width + value_width)
         keys = tile.scores // rows[0] if tile.causal else tile.keys

@@ -58,7 +58,7 @@ def sizes_of(job: str, run: Run) -> Sizes:
         case "accumulate":
             return _stack(run) | {"fp32": run.train.master_weights == "fp32"}
         case "experts":
-            stack, held = _stack(run), max(layer.experts for layer in model.moe_layers) // layout.ep
+            stack, held = _stack(run), _held_experts(run)
             top_k = min(model.top_k, stack["experts"])
             rows = _within(run.rank_tokens * layout.etp * model.top_k * stack["experts"] // held // top_k, MOST_ROWS)
             return stack | activation | {"rows": rows, "top_k": top_k, "fp32": run.train.master_weights == "fp32"}
@@ -71,11 +71,14 @@ def _within(count: int, most: int) -> int:
     return min(max(count, FEWEST_ROWS), most)
 
 
+def _held_experts(run: Run) -> int:
+    return max(layer.experts for layer in run.model.moe_layers) // run.layout.ep
+
+
 def _stack(run: Run) -> Sizes:
     model, inner = run.model, -(-run.model.expert_ffn // run.layout.etp)
-    held = max(layer.experts for layer in model.moe_layers) // run.layout.ep
     return {
-        "experts": min(held, max(4, MOST_WEIGHTS // (3 * model.hidden * inner))),
+        "experts": min(_held_experts(run), max(4, MOST_WEIGHTS // (3 * model.hidden * inner))),
         "hidden": model.hidden,
         "inner": inner,
     }

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from shardwise.config.files import cache_folder
+from shardwise.config.files import cache_folder, replacing
 from shardwise.train.kernel_check.request import Sizes
 
 
@@ -43,9 +42,8 @@ class Verdict(BaseModel):
         """A cache that cannot be written only costs the next run its time."""
         with suppress(OSError):
             _folder().mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=_folder()) as drafts:
-                (draft := Path(drafts, "verdict")).write_text(self.model_dump_json(), "utf-8")
-                draft.replace(self.trial.path)
+            with replacing(self.trial.path) as draft:
+                draft.write_text(self.model_dump_json(), "utf-8")
 
 
 def kept_verdict(path: Path) -> Verdict | None:
