@@ -14,6 +14,8 @@ from torch import Tensor
 
 from shardwise.config.abilities import SPARSE_BLOCK
 
+_LEAST_WEIGHT = 1e-30  # its reciprocal still fits in fp32
+
 
 def select(q: Tensor, k: Tensor, weights: Tensor, place_BQ: Tensor | None, top_k: int) -> Tensor:
     """Each query's top-k keys by the indexer's scores. Ties go to the earliest, so that no layout changes them."""
@@ -48,9 +50,11 @@ class SparseAttention(NamedTuple):
         if not index:
             return out, out.new_zeros(())
         target = self.sum_over_ranks(weights.detach().sum((1, 2)))
-        target /= target.sum(-1, keepdim=True)
-        guess = _index_scores(*index[:3]).masked_fill(hidden, -torch.inf).log_softmax(-1).masked_fill(hidden, 0)
-        return out, ((target.xlogy(target) - target * guess).sum(-1) * index[3]).sum()
+        target = target.div_(target.sum(-1, keepdim=True)).clamp_(min=_LEAST_WEIGHT)
+        guess = _index_scores(*index[:3]).masked_fill(hidden, -torch.inf).log_softmax(-1)
+        # The KL divergence as a sum of terms that are never negative. The usual terms cancel, and leave rounding error.
+        gap = (guess - target.log()).masked_fill(hidden, 0)
+        return out, ((target * (gap.expm1() - gap)).sum(-1) * index[3]).sum()
 
 
 def _index_scores(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
