@@ -7,17 +7,21 @@ from pathlib import Path
 import cloudpickle
 import pytest
 import torch
+from stand_in_gpu import path_with_hook
 
 from shardwise.launcher.launch import preload
 
 pytest.register_assert_rewrite("rig")
 # PyTorch's own optimizer, the reference, imports the compiler; once in the fork server spares each rank two seconds.
-preload("torch._dynamo", "pytest", "cloudpickle", "shardwise.verify.run", "shardwise.train.trainer")
-preload("psutil", "typer.testing", "shardwise.cli", "tomli_w")  # what the rig imports, and so each rank
+preload("torch._dynamo", "torch._inductor.config", "pytest", "rig", "runs", "stand_in_gpu.modes", "stand_in_gpu.nccl")
 preload("safetensors.torch", *(f"shardwise.train.objectives.{name}" for name in ("distill", "dpo", "grpo")))
 # Tests run side by side, and a thread that spins while it waits for another would keep that one off the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 torch.set_num_threads(1)
+if hasattr(os, "SCHED_BATCH"):  # many ranks share a core, and would otherwise interrupt each other with every message
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+os.environ["PYTHONPATH"] = path_with_hook()
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command under test would compile the package again
@@ -44,6 +48,7 @@ def pytest_collection_finish():
     # Or a rank that is sent a test's helper would import its whole module, and often transformers with it.
     for name in [name for name in sys.modules if name.startswith("test_")]:
         cloudpickle.register_pickle_by_value(sys.modules[name])
+    gc.set_threshold(20_000)
     gc.freeze()  # or each full collection would walk all of PyTorch and transformers
 
 

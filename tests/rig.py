@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 import torch
 from stand_in_gpu import for_new_ranks
-from stand_in_gpu.card import card
+from stand_in_gpu.card import card, on_gpu, plainly, tensors_in
 from typer.testing import CliRunner
 
 from shardwise.arch.placement import logical_tensors
@@ -87,12 +87,23 @@ def watch(trainer, **methods):
     return callback
 
 
+def _off_the_stand_in(function, *arguments):
+    """Given only tensors of the host, the reference has nothing for the stand-in to check, and is quicker without."""
+    with plainly():
+        card.guard("the reference", tensors := tensors_in(arguments), [])
+        if not on_gpu(*tensors):
+            return function(*arguments)
+    return function(*arguments)
+
+
 def judge(run, dataset=None, steps=3, before_step=None, pretrained=None, stand_in=None, given=None):
     """The report of `verify` and what was seen in each step. `before_step(trainer, step)` may meddle."""
 
     def on_rank(trainer):
         report, seen = Report(trainer.mesh.device.type), []
         judging = start_judging(trainer, first_weights(run, pretrained), 1, report)
+        if trainer.mesh.device.type == "cuda":
+            judging.examine = partial(_off_the_stand_in, judging.examine)
         observations = judged_steps(trainer, dataset or Dataset.random(run, steps), range(1, steps + 1), judging, given)
         connected = set(card.links)
         for step in range(1, steps + 1):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from random_runs import HYBRID, NETWORKED, TUNED, random_run
-from rig import name_of, on_ranks, shardwise, tiny, watch
+from rig import name_of, on_ranks, succeed, tiny, watch
 
 from shardwise.comm.group import Group
 from shardwise.config.load import changed, load_run, merge
@@ -177,7 +177,6 @@ def test_the_bounds_hold(seed):
 
 
 def test_the_command_prints_the_dry_run_beside_the_estimate():
-    result = shardwise("plan", "demo", "--dry-run", "--rank", 1, "--json")
-    found = json.loads(result.stdout)
+    found = json.loads(succeed("plan", "demo", "--dry-run", "--rank", 1, "--json"))
     assert found["dry_run"]["collective_bytes"] == found["estimate"]["collective_bytes"] != {}
     assert found["dry_run"]["peak_bytes"] == pytest.approx(found["estimate"]["peak_bytes"], rel=0.02)

@@ -96,7 +96,9 @@ def test_the_norm_counts_each_expert_once_under_tensor_parallelism(experts):
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("ep", [1, 2])
 def test_routers_and_norms_stay_alike_on_tensor_ranks(ep, normalize):
-    for seen in check_matches_reference(tiny(tp=2, ep=ep, zero=0, routing={"normalize": normalize})):
+    for seen in check_matches_reference(
+        tiny(tp=2, ep=ep, zero=0, model={"layers": 2}, routing={"normalize": normalize})
+    ):
         assert {"layers.0.router", "layers.0.q_norm", "layers.0.attn_norm"} <= seen.copies.tensors.keys()
         assert not seen.copies.unlike
 

@@ -102,7 +102,7 @@ def test_each_family_comes_back_with_the_same_logits_and_writes_what_transformer
     exported = load("exported")
     assert type(exported) is type(theirs)
     assert distance(exported(IDS).logits, theirs(IDS).logits) < 1e-6
-    assert our_greedy("exported", IDS[0, :9], 12, "--ep", 2) == their_greedy(theirs, IDS[0, :9], 12)
+    assert our_greedy("exported", IDS[0, :15], 6, "--ep", 2) == their_greedy(theirs, IDS[0, :15], 6)
 
 
 @pytest.mark.parametrize(

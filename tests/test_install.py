@@ -54,22 +54,33 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-def files(package):
-    return {each.relative_to(package) for each in package.rglob("*.*") if "__pycache__" not in each.parts}
+def files(folder, but=()):
+    found = (each for each in folder.rglob("*") if each.is_file() and each.name not in but)
+    return {each.relative_to(folder): each.read_bytes() for each in found if "__pycache__" not in each.parts}
 
 
-@pytest.mark.parametrize("packaged", [wheel, git_url])
-def test_an_install_trains_fine_tunes_plans_draws_reports_and_runs_deepspeed(packaged, tmp_path):
-    project, site = tmp_path / "project", tmp_path / "site"
+def installed_from(packaged, folder):
+    project, site = folder / "project", folder / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
     pip("install", "--no-compile", "--target", site, packaged(project))
     assert files(site / "shardwise") == files(project / "src/shardwise")
     shutil.rmtree(project)
+    return site
+
+
+def test_an_install_trains_fine_tunes_plans_draws_reports_and_runs_deepspeed(tmp_path):
+    site, from_git = (installed_from(each, tmp_path / each.__name__) for each in (wheel, git_url))
+    origin = {"direct_url.json", "RECORD"}  # they differ only in where they came from, so one run stands for both
+    assert files(site, but=origin) == files(from_git, but=origin)
 
     def installed(*words):
-        done = run(sys.executable, *words, env=os.environ | {"PYTHONPATH": str(site)})
+        done = run(
+            sys.executable,
+            *words,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), os.environ["PYTHONPATH"]])},
+        )
         assert done.stderr == ""
         return done.stdout
 

@@ -66,7 +66,7 @@ def test_each_pair_of_features_matches_one_process(choice):
     schedule, tied = layout.pop("pipeline"), layout.pop("tied")
     if schedule:
         layout |= {"pp": 2, "schedule": schedule, "chunks": 2}
-    model = {"tie_embeddings": tied, "dense_layers": [1]}
+    model = {"layers": 4 if schedule == "interleaved" else 3, "tie_embeddings": tied, "dense_layers": [1]}
     train = {"micro_batch": 1, "global_batch": layout["dp"] * (4 if schedule else 3)}
     check_matches_reference(tiny(model=model, train=train, **layout), steps=2)
 
@@ -79,7 +79,7 @@ def test_random_hybrids_in_random_layouts_match_one_process(seed):
 @pytest.mark.parametrize("zero", [0, 1])
 @pytest.mark.parametrize("layout", [{}, {"dp": 2}, {"dp": 2, "ep": 2}, {"dp": 4, "ep": 2}], ids=name_of)
 def test_data_and_expert_parallelism_match_one_process(layout, zero):
-    check_matches_reference(tiny(zero=zero, routing={"z_loss": 0.01}, **layout))
+    check_matches_reference(tiny(zero=zero, model={"layers": 2}, routing={"z_loss": 0.01}, **layout))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_stage_may_have_no_layer_or_no_experts(stages, dense):
 
 @pytest.mark.parametrize("zero", [0, 3])
 def test_more_tensor_ranks_than_kv_heads(zero):
-    check_matches_reference(tiny(tp=4, dp=2, zero=zero), steps=2)
+    check_matches_reference(tiny(tp=4, dp=2, zero=zero, model={"layers": 2}), steps=2)
 
 
 @pytest.mark.parametrize("accumulation", [1, 4])
@@ -161,7 +161,8 @@ def test_offload_loses_no_micro_batch(offload, accumulation):
 )
 @pytest.mark.parametrize("master_weights", ["fp32", "16-bit"])
 def test_sixteen_bit_layouts_match_one_process(precision, layout, master_weights):
-    check_matches_reference(tiny(train={"precision": precision, "master_weights": master_weights}, **layout), steps=2)
+    train = {"precision": precision, "master_weights": master_weights}
+    check_matches_reference(tiny(model={"layers": 2}, train=train, **layout), steps=2)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from shardwise.config.kernels import SCAN_LIBRARIES
 from shardwise.config.load import changed
 from shardwise.errors import InputError
 from shardwise.kernels.mixers import scan_libraries
+from shardwise.kernels.mixers.sparse_attention import SparseAttention, select
 from shardwise.launcher.kernel_check.cases import CASES as CASES_OF_KERNELS
 from shardwise.launcher.kernel_check.request import sizes_of
 from shardwise.program.actions import AllToAll, Backward, Forward, Wait
@@ -54,7 +55,7 @@ LAYOUTS = [
 @pytest.mark.parametrize("layout", LAYOUTS, ids=name_of)
 @pytest.mark.parametrize("model", MODELS)
 def test_every_gradient_is_the_references(model, layout):
-    check_matches_reference(tiny(model=MODELS[model], **layout), steps=2)
+    check_matches_reference(tiny(model=MODELS[model], train={"global_batch": 4}, **layout), steps=2)
 
 
 def kinds_in_flight(actions):
@@ -81,6 +82,22 @@ def kinds_in_flight(actions):
 def test_a_forked_block_computes_while_its_tokens_travel(block, hidden_by):
     model = {"layers": 1, "block": block, "shared_ffn": 16}
     assert kinds_in_flight(lower(tiny(dp=2, ep=2, model=model, train={"micro_batch": 4})).actions[0]) == hidden_by
+
+
+@pytest.mark.parametrize("spread", [0.01, 30])
+def test_the_indexers_loss_is_accurate_near_zero_and_where_weights_underflow(spread):
+    torch.manual_seed(0)
+    q, k = torch.randn(1, 32, 1, 4) * spread, torch.randn(1, 32, 1, 4)
+    index = torch.randn(1, 32, 1, 4), torch.randn(1, 32, 4), torch.randn(1, 32, 1) * spread
+    _, loss = SparseAttention(select(*index, None, 32), 1.0)(q, k, k, *index, torch.ones(1, 32))
+
+    q, k, index_q, index_k, weights = (each.double().view(32, -1) for each in (q, k, *index))
+    scores = q @ k.T, (index_q @ index_k.T).relu() * weights / 2
+    rows = [[each[row, : row + 1].log_softmax(0) for each in scores] for row in range(32)]
+    expected = sum(
+        torch.nn.functional.kl_div(guess, target, reduction="sum", log_target=True) for target, guess in rows
+    )
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_no_stage_starts_between_an_indexer_and_the_layers_that_share_it():

@@ -36,6 +36,7 @@ def test_a_group_of_tensors_has_the_update_of_a_run_at_its_own_rate_and_decay(na
         {"match": ["embed", "layers.1.*"], "lr_scale": 3, "weight_decay_scale": 2},
     ]
     usual = {"name": name, "lr": 0.01, "weight_decay": 0.5}
+    options = options | {"model": {"layers": 2}}
     (grouped,) = check_matches_reference(tiny(optimizer=usual | {"groups": groups}, **options), steps=1)
     for settings, tensors in (
         ({"lr": 0.001, "weight_decay": 0.0}, ("layers.1.router", "layers.1.experts.2.up")),

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
-from rig import shardwise, tiny, watch, with_trainers
+from rig import shardwise, succeed, tiny, watch, with_trainers
 
 from shardwise.data.dataset import Dataset
 from shardwise.errors import RunError
@@ -224,8 +224,7 @@ def test_train_records_and_profiles_and_view_reads_the_folder():
         'out = "out"\n[model]\nlayers = 1\nhidden = 32\n[train]\nsteps = 12\nseq_len = 16\neval_batches = 1\n'
         "[layout]\ndp = 2\nep = 2\n[record]\nprofile = [3]\nevery = 7\n"
     )
-    trained = shardwise("train", "run.toml")
-    assert trained.returncode == 0, trained.stderr
+    succeed("train", "run.toml")
     names = sorted(each.name for each in traces_folder("out").iterdir())
     assert names == ["profile-step-3-rank-0.json", "step-10.json.gz", "step-7.json.gz"]
     ranges = Counter(each.get("name") for each in json.loads(Path("out/traces", names[0]).read_text())["traceEvents"])

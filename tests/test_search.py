@@ -174,7 +174,8 @@ def test_train_chooses_a_layout_and_warns_of_one_that_will_not_fit(tmp_path):
     assert chosen.train.global_batch == run.train.global_batch
     assert fit_warning(chosen, 4) is None
     assert "unlikely to fit" in fit_warning(llama("layout.dp=8", "layout.zero=0", "cluster.name=a100"), 8)
-    result = shardwise("train", "demo", "layout=auto", "train.steps=1", "train.eval_batches=1", "checkpoint.every=0")
+    short = "train.steps=1", "train.eval_batches=1", "checkpoint.every=0", "train.sample_prompt=''"
+    result = shardwise("train", "demo", "layout=auto", *short)
     assert result.returncode == 0, result.stderr
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rig import judge, set_weights, shardwise, tiny, with_trainers
+from rig import judge, set_weights, succeed, tiny, with_trainers
 
 from shardwise.arch.placement import count_parameters
 from shardwise.checkpoint.sources import first_weights
@@ -184,6 +184,5 @@ def test_what_the_ranks_cannot_hold_is_named():
 
 def test_the_command_shrinks_a_large_job_and_says_how():
     layout = ["layout.dp=64", "layout.ep=32", "layout.pp=4", "train.global_batch=512", "train.seq_len=4096"]
-    done = shardwise("verify", "demo", "model.source=qwen3-30b-a3b", *layout, "--max-ranks", 4, "--steps", 1)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert all(words in done.stdout for words in ("layout.dp 64 → 2", "model.hidden 2048 → 64", "agrees"))
+    said = succeed("verify", "demo", "model.source=qwen3-30b-a3b", *layout, "--max-ranks", 4, "--steps", 1)
+    assert all(words in said for words in ("layout.dp 64 → 2", "model.hidden 2048 → 64", "agrees"))

@@ -18,11 +18,14 @@ VARIABLE = "STAND_IN_GPU"
 NO_TRITON = "from shardwise.kernels.triton_moe import needs\nneeds.find_spec = lambda name: None\n"
 
 
+def path_with_hook():
+    hook = Path(__file__).parents[1] / "hook"
+    return os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))
+
+
 def environment(**options):
     """Variables with which any Python process, and all that it starts, has the stand-in."""
-    here = Path(__file__).parent
-    path = [str(here / "hook"), str(here.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {VARIABLE: json.dumps(options), "PYTHONPATH": os.pathsep.join(path)}
+    return {VARIABLE: json.dumps(options), "PYTHONPATH": path_with_hook()}
 
 
 @contextmanager
