@@ -59,7 +59,7 @@ def test_knobs_match_one_process(knobs, layout):
     def small_tiles(trainer, step):
         ring.TILE = 6
 
-    run = tiny(**merge(merge({"model": {"layers": 3}, "train": {"global_batch": 4}}, KNOBS[knobs]), layout))
+    run = tiny(**merge(merge({"model": {"layers": 3}}, KNOBS[knobs]), layout))
     check_matches_reference(run, steps=2, before_step=small_tiles)
 
 
